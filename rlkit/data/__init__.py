@@ -1,0 +1,1 @@
+"""Data files, Hub data sets and built-in tasks, turned into prompts."""

@@ -1,0 +1,63 @@
+"""Chat messages, checked and reduced to roles and text."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from rlkit.data.table import as_text
+from rlkit.errors import InputError
+
+Message = dict[str, str]
+Prompt = str | list[Message]
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+SHAPE = 'Write text, or a list of messages such as [{"role": "user", "content": "..."}].'
+
+
+def read_prompt(cell: Any) -> Prompt:
+    """A cell as text or messages. An error leaves it to the caller to name the row."""
+    if isinstance(cell, str) and WRITTEN_MESSAGES.match(cell):
+        cell = _parse(cell)
+    if isinstance(cell, list):
+        return [_message(item) for item in cell] or ""
+    if isinstance(cell, dict | bytes):
+        raise InputError(f"the prompt is {str(cell)[:60]}. {SHAPE}")
+    return as_text(cell)
+
+
+def split_reply(messages: list[Message]) -> tuple[list[Message], str]:
+    """The conversation without its closing assistant turns, and the text of the last of them."""
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return messages[:end], messages[-1]["content"] if end < len(messages) else ""
+
+
+def _parse(text: str) -> Any:
+    """Messages in a CSV cell are JSON, or Python's spelling if pandas wrote them."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            if isinstance(messages := parse(text.strip()), list):
+                json.dumps(messages, ensure_ascii=False).encode()  # Fails on half of a surrogate pair.
+                return messages
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise InputError(f"the prompt starts like chat messages but is not valid JSON. {SHAPE}")
+
+
+def _message(item: Any) -> Message:
+    if not isinstance(item, dict) or "role" not in item or "content" not in item:
+        raise InputError(f"a message lacks `role` or `content`: {str(item)[:60]}. {SHAPE}")
+    role, content = as_text(item["role"]).strip().lower(), item["content"]
+    if role not in ROLES:
+        raise InputError(f"a message has the role `{role[:60]}`. Use one of: {', '.join(ROLES)}.")
+    if item.get("tool_calls"):
+        raise InputError("a message has `tool_calls`, which rlkit does not support. Write the call into `content`.")
+    if isinstance(content, list | dict):
+        parts = content if isinstance(content, list) else [content]
+        if not all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
+            raise InputError("a message holds an image or another part that is not text. Remove that part.")
+        content = "".join(as_text(part["text"]) for part in parts)
+    return {"role": role, "content": as_text(content)}

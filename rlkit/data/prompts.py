@@ -1,0 +1,136 @@
+"""From settings to training and held-out prompts."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from fractions import Fraction
+from random import Random
+
+from datasets import Dataset
+
+from rlkit.data.chat import Prompt
+from rlkit.data.rows import Rows, header_names, make_rows, report
+from rlkit.data.settings import DataSettings
+from rlkit.data.sources import read_tables
+from rlkit.errors import InputError
+
+__all__ = ["Prompt", "Prompts", "load_prompts"]
+
+LengthCheck = Callable[[list[Prompt]], list[bool]]
+LENGTH_BATCH = 1000
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Rows hold `prompt`, `solution` if there are answers, and the other columns by name."""
+
+    train: Dataset
+    heldout: Dataset | None  # At most `max_eval_samples` rows, whatever the run's seed.
+    spare: Dataset | None  # As many further held-out rows, for choices that must not see `heldout`.
+    notes: list[str]  # One line each, for the user.
+    overlap: int  # Held-out rows left out because training has their prompt.
+    too_long: int  # Rows left out for their length, on both sides.
+
+
+def load_prompts(settings: DataSettings, too_long: LengthCheck | None = None) -> Prompts:
+    """Read the data. `too_long` marks, a batch at a time, the prompts that the model cannot take."""
+    settings.check()
+    notes: list[str] = []
+    train_table, heldout_table = read_tables(settings, header_names(settings))
+    train = make_rows(train_table, settings, notes)
+    held = train.only([])
+    if heldout_table is not None:
+        held = make_rows(heldout_table, settings, notes)
+        _check_alike(train, held)
+    elif settings.test_split_size is not None:
+        train, held = _split(train, settings.test_split_size)
+    if settings.max_eval_samples == 0:
+        held = held.only([])
+    had_heldout = bool(held.kept)
+
+    held, overlap = _unseen(held, train, notes)
+    before = len(train.kept) + len(held.kept)
+    if too_long is not None:
+        train, held = _fitting(train, too_long, notes), _fitting(held, too_long, notes)
+    if not train.kept:
+        raise InputError(
+            f"{train.table.name}: every prompt is too long for the model. "
+            "Shorten them, lower `max_completion_length`, or choose a model with a longer context."
+        )
+    if had_heldout and not held.kept:
+        notes.append("No held-out prompt is left, so nothing is scored. Name other rows in `eval_dataset_name`.")
+
+    # A sample, not the first rows: test sets are often sorted by subject or difficulty.
+    order, size = _shuffled(held.kept), settings.max_eval_samples
+    heldout, spare = (
+        held.only(sorted(rows)).dataset() if rows else None for rows in (order[:size], order[size:][:size])
+    )
+    left_out = before - len(train.kept) - len(held.kept)
+    return Prompts(train.dataset(), heldout, spare, list(dict.fromkeys(notes)), overlap, left_out)
+
+
+def _shuffled(rows: list[int]) -> list[int]:
+    return Random(0).sample(rows, len(rows))
+
+
+def _split(rows: Rows, size: float) -> tuple[Rows, Rows]:
+    # As a fraction, because 0.07 * 100 is above 7 in floating point.
+    count = int(size) if size >= 1 else math.ceil(Fraction(str(size)) * len(rows.kept))
+    if count >= len(rows.kept):
+        raise InputError(
+            f"`test_split_size: {size:g}` holds out all {len(rows.kept):,} usable rows of {rows.table.name}. Lower it."
+        )
+    order = _shuffled(rows.kept)
+    return rows.only(sorted(order[count:])), rows.only(sorted(order[:count]))
+
+
+def _check_alike(train: Rows, held: Rows) -> None:
+    if train.is_chat != held.is_chat:
+        chat, text = (train, held) if train.is_chat else (held, train)
+        raise InputError(
+            f"{chat.table.name} has chat prompts, but {text.table.name} has text. Set `use_chat_template: true`."
+        )
+    if train.solutions is not None and held.solutions is None:
+        raise InputError(
+            f"{train.table.name} has answers, but {held.table.name} has no answer column. "
+            "Add one, or hold out training rows with `test_split_size` instead."
+        )
+
+
+def _identity(prompt: Prompt) -> Hashable:
+    """What makes two prompts the same question: their words, whatever the spacing."""
+    if isinstance(prompt, str):
+        return " ".join(prompt.split())
+    return tuple((message["role"], _identity(message["content"])) for message in prompt)
+
+
+def _unseen(held: Rows, train: Rows, notes: list[str]) -> tuple[Rows, int]:
+    """The held-out rows that are new, each prompt once, and the number that training has too."""
+    if not held.kept:
+        return held, 0
+    trained = {_identity(train.prompts[row]) for row in train.kept}
+    first: dict[Hashable, int] = {}
+    overlap, repeated = [], []
+    for row in held.kept:
+        identity = _identity(held.prompts[row])
+        if identity in trained:
+            overlap.append(row)
+        elif first.setdefault(identity, row) != row:
+            repeated.append(row)
+    if overlap:
+        notes.append(report(held.table, "Held-out data: left out {} whose prompt is also in training", overlap))
+    if repeated:
+        notes.append(report(held.table, "Held-out data: left out {} with a repeated prompt", repeated))
+    return held.only(list(first.values())), len(overlap)
+
+
+def _fitting(rows: Rows, too_long: LengthCheck, notes: list[str]) -> Rows:
+    fitting: list[int] = []
+    long: list[int] = []
+    for start in range(0, len(rows.kept), LENGTH_BATCH):
+        batch = rows.kept[start : start + LENGTH_BATCH]
+        for row, is_long in zip(batch, too_long([rows.prompts[row] for row in batch]), strict=True):
+            (long if is_long else fitting).append(row)
+    if long:
+        notes.append(report(rows.table, "Left out {} with a prompt too long for the model", long))
+    return rows.only(fitting)

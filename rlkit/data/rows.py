@@ -1,0 +1,197 @@
+"""Turn a table's rows into prompts and answers."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import pyarrow as pa
+from datasets import Dataset
+
+from rlkit.data import columns
+from rlkit.data.chat import Prompt, read_prompt, split_reply
+from rlkit.data.settings import DataSettings
+from rlkit.data.table import Table, as_dataset, as_text, fold
+from rlkit.data.template import Template
+from rlkit.errors import InputError
+
+EMPTY_PROMPT = "left out {} with an empty prompt"
+EMPTY_ANSWER = "left out {} with an empty answer"
+REPLY_REMOVED = "removed the final assistant turn from {}"
+SYSTEM_REPLACED = "`system_prompt` replaces the system message of {}"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A choice of a table's rows. `prompts` and `solutions` cover the whole table; `kept` indexes them."""
+
+    table: Table
+    prompts: list[Prompt]
+    solutions: list[str] | None
+    others: dict[str, str]
+    kept: list[int]
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.prompts[self.kept[0]], list)
+
+    def only(self, kept: list[int]) -> Self:
+        return replace(self, kept=kept)
+
+    def dataset(self) -> Dataset:
+        data = {"prompt": pa.array([self.prompts[row] for row in self.kept])}
+        if self.solutions is not None:
+            data["solution"] = pa.array([self.solutions[row] for row in self.kept])
+        for passed, name in self.others.items():
+            column = self.table.arrow(name)
+            data[passed] = column if len(self.kept) == len(column) else _take(column, self.kept)
+        return as_dataset(data)
+
+
+def _take(column: pa.Array | pa.ChunkedArray, rows: list[int]) -> pa.ChunkedArray:
+    """Take ascending rows a block at a time: at once, Arrow joins all chunks and overflows on 2 GB of text."""
+    blocks = defaultdict(list)
+    for row in rows:
+        blocks[row - row % 1024].append(row % 1024)
+    parts = [pa.chunked_array(column.slice(start, 1024).take(block)) for start, block in blocks.items()]
+    return pa.chunked_array([chunk for part in parts for chunk in part.chunks])
+
+
+def report(table: Table, event: str, rows: list[int]) -> str:
+    """A note on what happened to some rows. `event` has `{}` where their number goes."""
+    count = f"{len(rows):,} row{'' if len(rows) == 1 else 's'}"
+    return f"{event.format(count)} (first: {table.place(min(rows))})."
+
+
+def header_names(settings: DataSettings) -> set[str]:
+    """The folded names that mark a row of a file as its header."""
+    named = [settings.dataset_prompt_column, settings.dataset_answer_column or "solution", *_template(settings).names]
+    return {fold(name) for name in ("prompt", "solution", *named, *columns.USUAL_PROMPTS, *columns.USUAL_ANSWERS)}
+
+
+def make_rows(table: Table, settings: DataSettings, notes: list[str]) -> Rows:
+    """The table's usable rows, of which there is at least one. What was guessed or left out goes into `notes`."""
+    notes.extend(table.notes)
+    if not table.columns:
+        raise InputError(f"{table.name} has no rows. Add some, or name other data.")
+    columns.refuse_images(table)
+    template = _template(settings)
+    prompt_column = _prompt_column(table, settings, notes) if "prompt" in template.names else None
+    if not len(table):
+        raise InputError(f"{table.name} has a header but no rows. Add some, or name other data.")
+    answer_column = _answer_column(table, settings, notes)
+    placed = {name: _placeholder_column(table, name) for name in template.names if name != "prompt"}
+    if answer_column in placed.values():
+        notes.append(f"`prompt_template` shows the model the answer column, `{answer_column}`.")
+    values = {name: table.values(column) for name, column in placed.items()}
+    cells = table.values(prompt_column) if prompt_column else [None] * len(table)
+    answers = table.values(answer_column) if answer_column else None
+
+    prompts: list[Prompt] = []
+    solutions, kept = [], []
+    events: dict[str, list[int]] = defaultdict(list)
+    for row, cell in enumerate(cells):
+        happened: list[str] = []
+        try:
+            texts = {name: as_text(column[row]) for name, column in values.items()}
+            prompt = _prompt(read_prompt(cell), texts, template, settings, happened)
+            solution = _solution(answers[row]) if answers is not None else ""
+        except InputError as error:
+            raise InputError(f"{table.place(row)}: {error}") from None
+        prompts.append(prompt)
+        solutions.append(solution)
+        if not prompt:
+            happened = [EMPTY_PROMPT]
+        elif answers is not None and not solution.strip():
+            happened = [EMPTY_ANSWER]
+        else:
+            kept.append(row)
+            if type(prompt) is not type(prompts[kept[0]]):
+                raise InputError(f"{table.place(row)}: text and chat prompts are mixed. Set `use_chat_template: true`.")
+        for event in happened:
+            events[event].append(row)
+
+    reports = [report(table, event, rows) for event, rows in events.items()]
+    if not kept:
+        raise InputError(
+            f"{table.name} has no usable rows: {' '.join(reports)} Check `dataset_prompt_column` and "
+            "`dataset_answer_column`; set the second to null to train without answers."
+        )
+    notes.extend(text[0].upper() + text[1:] for text in reports)
+    others = columns.other_columns(table, (prompt_column, answer_column), answers is not None, notes)
+    return Rows(table, prompts, solutions if answers is not None else None, others, kept)
+
+
+def _template(settings: DataSettings) -> Template:
+    return Template(settings.prompt_template or "{prompt}")
+
+
+def _prompt_column(table: Table, settings: DataSettings, notes: list[str]) -> str:
+    wanted = settings.dataset_prompt_column
+    found = columns.find_column(table, wanted)
+    if not found and wanted == DataSettings.dataset_prompt_column:
+        found = columns.guess_column(table, columns.USUAL_PROMPTS, "prompt", notes)
+    if not found:
+        fix = "Set `dataset_prompt_column` to one of them, or add a header if the file has none."
+        raise columns.missing_column(table, wanted, fix)
+    return found
+
+
+def _answer_column(table: Table, settings: DataSettings, notes: list[str]) -> str | None:
+    wanted = settings.dataset_answer_column
+    if not wanted:
+        return None
+    if found := columns.find_column(table, wanted):
+        return found
+    if wanted != DataSettings.dataset_answer_column:
+        raise columns.missing_column(table, wanted, "Set `dataset_answer_column` to one of them, or to null.")
+    return columns.guess_column(table, columns.USUAL_ANSWERS, "answer", notes)
+
+
+def _placeholder_column(table: Table, name: str) -> str:
+    if found := columns.find_column(table, name):
+        return found
+    fix = f"Correct `{{{name}}}` in `prompt_template`, or write `{{{{{name}}}}}` to keep it as text."
+    raise columns.missing_column(table, name, fix)
+
+
+def _prompt(
+    source: Prompt, texts: dict[str, str], template: Template, settings: DataSettings, happened: list[str]
+) -> Prompt:
+    """What the policy is given for one row; empty if the row asks nothing."""
+    if isinstance(source, str):
+        asked = source if "prompt" in template.names else "".join(texts.values())
+        if not asked.strip():
+            return ""
+        text = template.fill({**texts, "prompt": source}) if settings.prompt_template else source
+        if not settings.use_chat_template and not settings.system_prompt:
+            return text
+        messages = [{"role": "user", "content": text}]
+    else:
+        if settings.use_chat_template is False:
+            raise InputError("the prompt is chat messages, but `use_chat_template` is false. Remove that key.")
+        messages, _ = split_reply(source)
+        if len(messages) < len(source):
+            happened.append(REPLY_REMOVED)
+        question = next((message for message in reversed(messages) if message["role"] == "user"), None)
+        if question is None or not question["content"].strip():
+            return ""
+        question["content"] = template.fill({**texts, "prompt": question["content"]})
+    if settings.system_prompt:
+        if messages[0]["role"] == "system":
+            happened.append(SYSTEM_REPLACED)
+            messages = messages[1:]
+        messages = [{"role": "system", "content": settings.system_prompt}, *messages]
+    return messages
+
+
+def _solution(cell: Any) -> str:
+    """An answer as text. In a column of chat messages it is the final assistant turn."""
+    if isinstance(cell, dict | bytes) or (
+        isinstance(cell, list) and not all(isinstance(item, dict) and "role" in item for item in cell)
+    ):
+        raise InputError(
+            f"the answer is {as_text(cell)[:60]}, not text or a number. Point `dataset_answer_column` at another "
+            "column or a field (`column.field`), or set it to null to pass the column to your reward function as it is."
+        )
+    answer = read_prompt(cell)
+    return answer if isinstance(answer, str) else split_reply(answer)[1]

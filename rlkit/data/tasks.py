@@ -1,0 +1,63 @@
+"""Generated tasks with checkable answers. To add one, write a function that draws a problem and list it in `TASKS`."""
+
+from collections.abc import Callable, Hashable
+from random import Random
+from typing import NamedTuple
+
+from rlkit.errors import InputError, nearest
+
+TRAIN_ROWS = 4000
+HELDOUT_ROWS = 1000
+
+
+class Problem(NamedTuple):
+    prompt: str
+    solution: str
+    # Problems with the same key count as one, so a reordered training problem is never held out.
+    key: Hashable
+
+
+def largest(random: Random) -> Problem:
+    """The largest of three distinct two-digit numbers."""
+    a, b, c = random.sample(range(10, 100), 3)
+    prompt = f"Question: What is the largest of {a}, {b}, {c}?\nAnswer: "
+    return Problem(prompt, str(max(a, b, c)), frozenset((a, b, c)))
+
+
+# Each example has a 1 in it and no drawn problem does, so the prompt never holds its own answer.
+WORKED_EXAMPLES = (
+    "Question: 12 + 7 - 1\n12 + 7 = 19\n19 - 1 = 18\n#### 18\n\n"
+    "Question: 25 - 1 + 13\n25 - 1 = 24\n24 + 13 = 37\n#### 37\n\n"
+)
+
+
+def arithmetic(random: Random) -> Problem:
+    """One addition and one subtraction of numbers from 2 to 40, in either order, with no negative step."""
+    smaller, a = sorted(random.sample(range(2, 41), 2))
+    other = random.randint(2, 40)
+    question = random.choice([f"{a} + {other} - {smaller}", f"{a} - {smaller} + {other}"])
+    key = (frozenset((a, other)), smaller)
+    return Problem(f"{WORKED_EXAMPLES}Question: {question}\n", str(a + other - smaller), key)
+
+
+TASKS: dict[str, Callable[[Random], Problem]] = {
+    "largest": largest,
+    "arithmetic": arithmetic,
+}
+
+
+def generate(task: str) -> tuple[list[Problem], list[Problem]]:
+    """The task's training and held-out problems: all distinct, and the same on every call."""
+    if task not in TASKS:
+        raise InputError(f"Unknown `task` `{task}`.{nearest(task, TASKS)} The tasks are: {', '.join(TASKS)}.")
+    random = Random(task)
+    wanted = TRAIN_ROWS + HELDOUT_ROWS
+    distinct: dict[Hashable, Problem] = {}
+    for _ in range(100 * wanted):
+        problem = TASKS[task](random)
+        distinct.setdefault(problem.key, problem)
+        if len(distinct) == wanted:
+            # Likely problems are drawn first; unshuffled, the held-out side would get the rare ones.
+            problems = random.sample(list(distinct.values()), wanted)
+            return problems[:TRAIN_ROWS], problems[TRAIN_ROWS:]
+    raise InputError(f"Task `{task}` has only {len(distinct)} distinct problems of {wanted}. Widen what it draws from.")
