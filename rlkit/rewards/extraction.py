@@ -1,0 +1,141 @@
+"""Every final answer that a text gives. More than one different answer is a hedge."""
+
+import re
+from bisect import bisect_right
+
+from rlkit.rewards.marks import Span, has_words, labelled_answers, marked_answers
+from rlkit.rewards.numerals import CURRENCY, DECIMAL
+
+_DECORATION = re.compile(r"\*\*(?!\d)|(?<!\d)\*\*|\\[!,]|\^\{?\\circ\}?|°|\\(?=[$%])|\\(?:left|right|displaystyle)\b")
+_SPACING = re.compile(r"\\q?quad\b|(?<!\\)\\[ ;:]|~")
+_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox) *+\{([^{}]*+)\}(?:\^\{?[23]\}?)?")
+_DELIMITED = re.compile(r"\$\$?([^$]++)\$\$?|\\\(((?:(?!\\\)).)*+)\\\)|\\\[((?:(?!\\\]).)*+)\\\]", re.DOTALL)
+
+# A dollar sign opens maths only where it hugs a formula; in `$5 and $6` it is money.
+_MATHS = (
+    r"\$\$[^$]{1,500}+\$\$|\$(?=\S)[^$\n]{1,500}+(?<=[^\s=*+/-])\$(?![\d.]?\d)"
+    r"|\\\((?:(?!\\[()]).){1,500}+\\\)|\\\[(?:(?!\\[\[\]])[\s\S]){1,500}+\\\]"
+)
+_GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+_COMMAND = r"\\(?:[dt]?frac|sqrt|pi|infty|binom|pm ?)"
+_TERM = (
+    rf"(?:{CURRENCY}?{DECIMAL}(?:[eE][-+]?\d++)?(?: \d++/\d++)?%?|{_COMMAND}(?:{_GROUP})*+|(?<![A-Za-z])[a-z](?=[+^])"
+    rf"|\^(?:{_GROUP}|-)?|(?<=[\d!])!(?=!)|[√π±])++"
+)
+_FORMULA = rf"(?<![A-Za-z_])(?:(?<![\d)-]){CURRENCY}?-)?{_TERM}(?: ?(?:[-+*/x\u00d7÷:]|\*\*|\\times|\\cdot) ?{_TERM})*+"
+_VALUE = re.compile(rf"(?P<denied>\bnot )?(?:(?P<maths>{_MATHS})|{_FORMULA})")
+
+_DOUBT = r"(?:or(?! (?:more|less|fewer|so)\b)|maybe|perhaps|possibly|alternatively|(?:could|might) (?:also )?be)"
+_ALTERNATIVE = re.compile(rf"\W*+(?:\w++\W++){{0,2}}?{_DOUBT}\b\W*+(?:\w++\W*+){{0,4}}", re.IGNORECASE)
+_LIST_GAP = re.compile(r"(?:[\s,;.|*•?()\[\]-]|\band\b)*+")
+_BARE_LIST = re.compile(rf"-?{DECIMAL}(?:[\s,;]++-?{DECIMAL})++")
+_UNIT = re.compile(rf"[ $]*+(?!{_DOUBT}\b)([a-z]++)")
+
+
+def final_answers(text: str, *, numeric: bool) -> list[str]:
+    """The distinct answers, as numbers or LaTeX. With `numeric`, `1, 2` is two answers and not one set."""
+    text = _normalize(text)
+    declared = _declared(text)
+    if not declared:
+        return list(dict.fromkeys(_read(text, numeric, marked=False)))
+    answers = [answer for span in dict.fromkeys(span.text for span in declared) for answer in _read(span, numeric)]
+    # An alternative can also stand outside the mark: `\boxed{18} or maybe 17`.
+    edges = [0, *(edge for span in declared for edge in (span.start, span.end)), len(text)]
+    for index, span in enumerate(declared):
+        before = _values(text, max(edges[2 * index], span.start - 200), span.start)[-1:]
+        after = _values(text, span.end, min(edges[2 * index + 3], span.end + 200))[:1]
+        rivals = [value for value in before if _are_alternatives(text, value, span)]
+        rivals += [value for value in after if _are_alternatives(text, span, value)]
+        answers += [answer for value in rivals for answer in _read(value.text, numeric)]
+    return list(dict.fromkeys(answers))
+
+
+def gold_answer(text: str) -> str | None:
+    """The answer that a reference solution ends in; None when it gives none, or several."""
+    text = _normalize(text)
+    declared = marked_answers(text) or _declared(text)
+    if declared:
+        text = declared[-1].text
+    elif text.strip().upper() == "N/A" or (re.search("[A-Za-z]{2}", text) and not re.search(r"[\d\\^+=]", text)):
+        return None
+    answers = set(_read(text, numeric=False))
+    return answers.pop() if len(answers) == 1 else None
+
+
+def without_text_commands(latex: str) -> str:
+    """Turn `18\\text{ eggs}` into `18 eggs`."""
+    return _TEXT_COMMAND.sub(r" \1 ", latex).strip()
+
+
+def _normalize(text: str) -> str:
+    return _SPACING.sub(" ", _DECORATION.sub("", text.replace("\u2212", "-").replace("{,}", ",")))
+
+
+def _declared(text: str) -> list[Span]:
+    """Marked answers, and the labelled ones that do not overlap a mark."""
+    marks = marked_answers(text)
+    ends = [mark.end for mark in marks]
+    labels = []
+    for label in labelled_answers(text):
+        following = bisect_right(ends, label.start)
+        overlaps = following < len(marks) and marks[following].start < label.end
+        # `The answer is:` often leads into a box, with only an opening bracket or a few words on its own line.
+        if not overlaps and re.search(r"\d" if has_words(label.text) and marks else r"\w", label.text):
+            labels.append(label)
+    return sorted(marks + labels)
+
+
+def _read(text: str, numeric: bool, *, marked: bool = True) -> list[str]:
+    """The answers in the content of one mark, or in a whole text that has no marks."""
+    text = text.strip().rstrip(".,").strip()
+    if maths := _DELIMITED.fullmatch(text):
+        text, marked = maths[maths.lastindex or 0].strip().rstrip(".,"), True
+    plain = without_text_commands(text)
+    if numeric or re.fullmatch(rf"-?{CURRENCY}?{DECIMAL}%?(?: ++[a-z]{{2,}}+)*+", plain):
+        text = plain
+    outside_maths = _DELIMITED.sub(" ", _TEXT_COMMAND.sub(" ", text)[:5000])
+    is_list = numeric and _BARE_LIST.fullmatch(text) and not re.fullmatch(r"-?\d+ \d+/\d+", text)
+    is_formula = marked or not numeric or re.fullmatch(r"[^=\n]*\\[a-z][^=\n]*", text[:500])
+    if is_formula and not (is_list or has_words(outside_maths) or "\n" in text.replace("\\\\\n", "")):
+        return [text] if text else []
+    values = _values(text, 0, len(text))
+    if not values:
+        return [text] if text and (marked or not numeric) else []
+    # `18 eggs in 2 days` leads with its answer; `9 * 2 = 18` and running prose end with it.
+    leads = marked and values[0].start == 0 and "\n" not in text and not re.match(r"[^,.]*=", text.split("because")[0])
+    first = last = 0 if leads else len(values) - 1
+    while first > 0 and _are_listed(text, values[first - 1], values[first]):
+        first -= 1
+    while last + 1 < len(values) and _are_listed(text, values[last], values[last + 1]):
+        last += 1
+    return [_unwrapped(value.text, numeric) for value in values[first : last + 1]]
+
+
+def _unwrapped(value: str, numeric: bool) -> str:
+    maths = _DELIMITED.fullmatch(value)
+    if maths is None:
+        return value
+    answers = _read(maths[maths.lastindex or 0], numeric)
+    return answers[0] if len(set(answers)) == 1 else ", ".join(answers)
+
+
+def _values(text: str, start: int, end: int) -> list[Span]:
+    """The numbers and formulas in a stretch of prose."""
+    return [Span(*match.span(), match[0]) for match in _VALUE.finditer(text, start, end) if not match["denied"]]
+
+
+def _are_alternatives(text: str, first: Span, second: Span) -> bool:
+    """True of `17 or 18`, but not of a conversion such as `120 minutes, or 2 hours`."""
+    if not _ALTERNATIVE.fullmatch(text, first.end, second.start):
+        return False
+    first_unit, second_unit = _UNIT.match(text, first.end), _UNIT.match(text, second.end)
+    return not (first_unit and second_unit and first_unit[1].rstrip("s") != second_unit[1].rstrip("s"))
+
+
+def _are_listed(text: str, first: Span, second: Span) -> bool:
+    gap = text[first.end : second.start]
+    if not _LIST_GAP.fullmatch(gap):
+        return _are_alternatives(text, first, second)
+    # A number that ends a sentence or a calculation does not form a list with one that starts the next.
+    lead_in = text[max(0, first.start - 20) : first.start].rpartition("\n")[2].rstrip()
+    return not (("\n" in gap or "." in gap) and (lead_in[-1:].isalpha() or lead_in.endswith(("=", ">>"))))

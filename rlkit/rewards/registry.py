@@ -1,0 +1,164 @@
+"""Turns the names in a recipe's `reward_funcs` into functions."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rlkit.errors import InputError, nearest
+from rlkit.rewards import accuracy, arithmetic_steps, format, tag_count
+from rlkit.rewards.text import Text, whole_turns
+
+Reward = Callable[..., Any]
+
+ANSWER_CHECKERS = frozenset({"accuracy", "accuracy_reward", "reasoning_accuracy_reward"})
+
+_BUILT_IN: dict[str, Reward] = {
+    "accuracy": accuracy,
+    "format": format,
+    "tag_count": tag_count,
+    "arithmetic_steps": arithmetic_steps,
+}
+# Each takes `trl.rewards` and the longest completion allowed.
+_FROM_TRL: dict[str, Callable[[Any, int], Reward]] = {
+    "accuracy_reward": lambda trl, length: _OnMessages(trl.accuracy_reward),
+    "reasoning_accuracy_reward": lambda trl, length: _OnMessages(trl.reasoning_accuracy_reward),
+    "think_format_reward": lambda trl, length: _OnMessages(trl.think_format_reward),
+    "get_cosine_scaled_reward": lambda trl, length: _OnMessages(trl.get_cosine_scaled_reward(length)),
+    "get_repetition_penalty_reward": lambda trl, length: trl.get_repetition_penalty_reward(),
+    # The last fifth, as in DAPO and in TRL's own script.
+    "get_soft_overlong_punishment": lambda trl, length: trl.get_soft_overlong_punishment(length, length // 5),
+}
+_FROM_OPEN_R1 = {
+    "cosine": "get_cosine_scaled_reward",
+    "repetition_penalty": "get_repetition_penalty_reward",
+    "soft_overlong_punishment": "get_soft_overlong_punishment",
+}
+_NAMES = (*_BUILT_IN, *_FROM_TRL, *_FROM_OPEN_R1)
+_STANDARD_ARGUMENTS = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "steps"}
+
+
+def resolve_reward(name: str, *, max_completion_length: int, folders: Sequence[Path] = ()) -> Reward:
+    """The function that a name stands for. A file is looked for in the current directory, then in `folders`."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    if name in _NAMES:
+        return _FROM_TRL[_FROM_OPEN_R1.get(name, name)](importlib.import_module("trl.rewards"), max_completion_length)
+    if ".py:" in name:
+        file, _, function = name.rpartition(":")
+        return _function_in(_load_file(name, _find_file(name, file, folders)), function, name)
+    if name.endswith(".py"):
+        raise InputError(f"Reward `{name}` names a file but no function. Write `{name}:function`.")
+    if "." in name and all(part.isidentifier() for part in name.split(".")):
+        module, _, function = name.rpartition(".")
+        return _function_in(_load_module(name, module), function, name)
+    raise InputError(
+        f"Unknown reward `{name}`.{nearest(name, _NAMES)} Use `file.py:function`, `package.module.function`, "
+        f"or one of: {', '.join(_NAMES)}."
+    )
+
+
+def is_reward_name(name: str) -> bool:
+    """Whether the name can only mean a reward function. A dotted path could also be a model's name, so it is not one."""
+    return name in _NAMES or ".py:" in name
+
+
+def missing_arguments(func: Reward, columns: Iterable[str]) -> list[str]:
+    """The required parameters of a reward function that neither the trainer nor the data's columns supply."""
+    try:
+        parameters = inspect.signature(func).parameters.values()
+    except (TypeError, ValueError):  # Compiled functions may have no signature.
+        return []
+    supplied = {*_STANDARD_ARGUMENTS, *columns}
+    return [
+        parameter.name
+        for parameter in parameters
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and parameter.name not in supplied
+    ]
+
+
+class _OnMessages:
+    """One of TRL's rewards, which reads only chat messages and text gold, made to take strings and numbers too."""
+
+    def __init__(self, func: Reward) -> None:
+        self.__wrapped__ = func
+        self.__name__ = func.__name__
+
+    def __call__(self, completions: Sequence[Text], **kwargs: Any) -> Any:
+        texts = whole_turns(completions, kwargs.get("prompts"))
+        if "solution" in kwargs:
+            kwargs["solution"] = ["" if gold is None else str(gold) for gold in kwargs["solution"]]
+        return self.__wrapped__(completions=[[{"role": "assistant", "content": text}] for text in texts], **kwargs)
+
+
+def _find_file(name: str, file: str, folders: Sequence[Path]) -> Path:
+    places = list(dict.fromkeys((folder / Path(file).expanduser()).resolve() for folder in (Path.cwd(), *folders)))
+    for place in places:
+        if place.is_file():
+            return place
+    neighbours = [other.name for place in places for other in place.parent.glob("*.py")]
+    raise InputError(
+        f"Reward `{name}`: there is no file {' or '.join(map(str, places))}.{nearest(Path(file).name, neighbours)}"
+    )
+
+
+def _load_file(name: str, path: Path) -> ModuleType:
+    # Named after the whole path: two `rewards.py` stay apart, and a `random.py` does not replace Python's.
+    module_name = f"rlkit_reward_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    if module_name in sys.modules:
+        return sys.modules[module_name]
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None and spec.loader is not None
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # So that the file can import its neighbours.
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[module_name]
+        raise _import_failure(name, error) from error
+    return module
+
+
+def _load_module(name: str, module: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        return importlib.import_module(module)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            hint = nearest(error.name, (path.stem for path in Path.cwd().glob("*.py")))
+            raise InputError(
+                f"Reward `{name}`: no module `{error.name}` is installed or in {os.getcwd()}.{hint}"
+            ) from error
+        raise _import_failure(name, error) from error
+
+
+def _import_failure(name: str, error: BaseException) -> InputError:
+    # The first module-level frame is the user's own line, even when a library below it raised.
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f"{frames[0].filename}, line {frames[0].lineno}: " if frames else ""
+    cause = str(error)
+    if isinstance(error, SyntaxError) and error.filename:
+        place, cause = f"{error.filename}, line {error.lineno}: ", error.msg
+    return InputError(f"Reward `{name}` could not be imported. {place}{type(error).__name__}: {cause}")
+
+
+def _function_in(module: ModuleType, function: str, name: str) -> Reward:
+    found = getattr(module, function, None)
+    if callable(found):
+        return found
+    functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    hint = nearest(function, functions) or (f" It has: {', '.join(functions[:10])}." if functions else "")
+    source = getattr(module, "__file__", None) or module.__name__
+    raise InputError(f"Reward `{name}`: {source} has no function `{function}`.{hint}")

@@ -1,0 +1,42 @@
+"""Prompts and completions as plain text, whether they come as strings or as chat messages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Text = str | list[dict[str, Any]]
+
+
+def text_of(value: Text) -> str:
+    """The text of a completion or prompt. Thinking that TRL parsed out of a message goes back between its tags."""
+    return value if isinstance(value, str) else "\n".join(map(_message_text, value))
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or "" for part in content)
+    thinking = message.get("reasoning_content") or message.get("thinking")
+    return f"<think>{thinking}</think>{content}" if thinking else content
+
+
+def whole_turns(completions: Sequence[Text], prompts: Sequence[Text] | None) -> list[str]:
+    """The text of each completion, with `<think>` in front where the prompt ends by opening it."""
+    texts = [text_of(completion) for completion in completions]
+    if prompts is None:
+        return texts
+    return [
+        "<think>" + text if opens_thinking(prompt) and not text.lstrip().startswith("<think>") else text
+        for text, prompt in zip(texts, prompts, strict=True)
+    ]
+
+
+def opens_thinking(prompt: Text) -> bool:
+    """Whether the prompt visibly ends in `<think>`. What a chat template adds to messages cannot be seen from here."""
+    if not isinstance(prompt, str):
+        prompt = [message for message in prompt[-1:] if message.get("role") == "assistant"]
+    return text_of(prompt).rstrip().endswith("<think>")
+
+
+def without_thinking(text: str) -> str:
+    """What follows the thinking. A block that never closes runs to the end."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
