@@ -28,7 +28,7 @@ def accuracy(
     log_metric: Callable[[str, float], None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 where the final answer equals the gold one, 0 where it is wrong, missing or hedged, None for unreadable gold."""
+    """1 for the gold answer, 0 for a wrong, missing or hedged one, None where the gold cannot be read."""
     rewards: list[float | None] = []
     for text, reference in zip(whole_turns(completions, prompts), solution, strict=True):
         gold = _read_gold(reference)
@@ -36,7 +36,7 @@ def accuracy(
         if gold is None and _warned.acquire(blocking=False):
             logging.getLogger("rlkit").warning(
                 "`accuracy` cannot read the gold answer %s, so it does not score that row. Give a number, LaTeX, or a "
-                "solution that ends in `#### 18` or a box. The metric rewards/accuracy/unreadable_gold counts such rows.",
+                "solution that ends in `#### 18` or a box. `rewards/accuracy/unreadable_gold` counts such rows.",
                 reprlib.repr(reference),
             )
     if log_metric is not None:

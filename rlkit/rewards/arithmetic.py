@@ -75,22 +75,28 @@ def _equations(step: str) -> Iterator[tuple[Calculation, Calculation, bool]]:
 
 def _is_end_of_more(before: str, text: str, side: Calculation | None) -> bool:
     """Whether a left side is only the end of one: `3 eggs - 1 = 2`, `half of 8 = 4`, `x2 + 1 = 5`, `1:30 + 2 = ...`."""
-    if re.search(r"[\w}!]$|\d[:,]$", before) and not text[:1].isspace():
+    if re.search(r"[\w}!√]$|\d[:,]$", before) and not text[:1].isspace():
         return True
     if not re.search(r"[^\W_]$|\}$", before):
         return False
+    if re.search(r"\d and$", before) and re.match(r" \d/\d", text):
+        return True
     is_bare = side is not None and side.decimals is not None
     return (
-        is_bare or text.lstrip().startswith("-") or bool(re.search(r"(?:\\[a-z]+|half of|twice|times|plus)$", before))
+        is_bare
+        or text.lstrip().startswith("-")
+        or bool(re.search(r"(?:\\[a-z]+|half of|twice|times|plus|\bx)$", before))
     )
 
 
 def _is_start_of_more(text: str, after: str) -> bool:
     """Whether a right side goes on: `= 2x`, `= 3 eggs + 4 eggs`, `= 3 remainder 1`, `= 1.5 million`."""
-    if re.match(r"[a-z]\b|[\\{√π]|:\d", after) and not text[-1:].isspace():
+    if re.match(r"[A-Za-z]\b|[\\{√π]|:\d", after) and not text[-1:].isspace():
         return True
     return bool(
-        re.match(r"(?:[A-Za-z/]++ ?){1,3}+[-+*] ?\d|(?:remainder|R ?\d|thousand|[mb]illion|\\sqrt|\\pi)", after)
+        re.match(
+            r"(?:[A-Za-z/]++ ?){1,3}+[-+*] ?\d|(?:remainder|R ?\d|and \d/|cents|thousand|[mb]illion|\\sqrt|\\pi)", after
+        )
     )
 
 

@@ -29,6 +29,8 @@ _DOUBT = r"(?:or(?! (?:more|less|fewer|so)\b)|maybe|perhaps|possibly|alternative
 _ALTERNATIVE = re.compile(rf"\W*+(?:\w++\W++){{0,2}}?{_DOUBT}\b\W*+(?:\w++\W*+){{0,4}}", re.IGNORECASE)
 _LIST_GAP = re.compile(r"(?:[\s,;.|*•?()\[\]-]|\band\b)*+")
 _BARE_LIST = re.compile(rf"-?{DECIMAL}(?:[\s,;]++-?{DECIMAL})++")
+# A lone letter after a number is a variable, unless it is a common unit.
+_QUANTITY = re.compile(rf"(-?{CURRENCY}?{DECIMAL}%?)(?: ++(?!pi\b|[^ghlmsL]\b)[A-Za-z][A-Za-z/]*+)++")
 _UNIT = re.compile(rf"[ $]*+(?!{_DOUBT}\b)([a-z]++)")
 
 
@@ -91,10 +93,12 @@ def _read(text: str, numeric: bool, *, marked: bool = True) -> list[str]:
     if maths := _DELIMITED.fullmatch(text):
         text, marked = maths[maths.lastindex or 0].strip().rstrip(".,"), True
     plain = without_text_commands(text)
-    if numeric or re.fullmatch(rf"-?{CURRENCY}?{DECIMAL}%?(?: ++[a-z]{{2,}}+)*+", plain):
+    if (quantity := _QUANTITY.fullmatch(plain)) and (numeric or plain != text or has_words(plain)):
+        return [quantity[1]]
+    if numeric:
         text = plain
     outside_maths = _DELIMITED.sub(" ", _TEXT_COMMAND.sub(" ", text)[:5000])
-    is_list = numeric and _BARE_LIST.fullmatch(text) and not re.fullmatch(r"-?\d+ \d+/\d+", text)
+    is_list = numeric and _BARE_LIST.fullmatch(text)
     is_formula = marked or not numeric or re.fullmatch(r"[^=\n]*\\[a-z][^=\n]*", text[:500])
     if is_formula and not (is_list or has_words(outside_maths) or "\n" in text.replace("\\\\\n", "")):
         return [text] if text else []

@@ -71,7 +71,7 @@ def _boxes(text: str) -> Iterator[Span]:
 
 
 def _hash_lines(text: str) -> Iterator[Span]:
-    """Markdown headings start with `####` too, so a line with words counts only when it gives a number or comes last."""
+    """Markdown headings start with `####` too, so a line of words counts only if it gives a number or is last."""
     end = len(text.rstrip())
     for line in _HASHES.finditer(text):
         if line.end() >= end or (_is_value(line[1]) and not _NUMBERED_HEADING.match(line[1])):

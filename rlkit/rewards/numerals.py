@@ -9,8 +9,8 @@ DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3}(?!\d))++|\d++)(?:\.\d++)?|\.\d++)"
 CURRENCY = "[$€£¥₹]"
 
 _NUMBER = re.compile(
-    rf"(?P<sign>[-+]?){CURRENCY}? ?(?P<late_sign>-?)(?P<top>{DECIMAL}(?:[eE][-+]?\d{{1,3}})?)"
-    rf"(?: ?/ ?(?P<bottom>{DECIMAL}))? ?(?P<percent>%?)"
+    rf"(?P<sign>[-+]?){CURRENCY}? ?(?P<late_sign>-?)(?:(?P<whole>\d+) (?=\d+/))?"
+    rf"(?P<top>{DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?: ?/ ?(?P<bottom>{DECIMAL}))? ?(?P<percent>%?)"
 )
 _LATEX_FRACTION = re.compile(r"^(-?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}$")
 _MAX_LENGTH = 1000
@@ -22,7 +22,7 @@ class Number(NamedTuple):
 
 
 def read_number(text: str) -> Number | None:
-    """Read `18`, `-$1,800.50`, `3/4`, `\\frac{3}{4}`, `1e-3` or `25%`; None for anything else."""
+    """Read `18`, `-$1,800.50`, `1 3/4`, `\\frac{3}{4}`, `1e-3` or `25%`; None for anything else."""
     match = _NUMBER.fullmatch(_LATEX_FRACTION.sub(r"\1\2/\3", text)) if len(text) <= _MAX_LENGTH else None
     if match is None:
         return None
@@ -30,7 +30,8 @@ def read_number(text: str) -> Number | None:
     if bottom == 0:
         return None
     negative = (match["sign"] == "-") != (match["late_sign"] == "-")
-    return Number((-top if negative else top) / bottom, bool(match["percent"]))
+    size = int(match["whole"] or 0) + top / bottom
+    return Number(-size if negative else size, bool(match["percent"]))
 
 
 def same_number(first: Number, second: Number) -> bool:

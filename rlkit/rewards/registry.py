@@ -18,6 +18,7 @@ from rlkit.rewards.text import Text, whole_turns
 
 Reward = Callable[..., Any]
 
+# Those whose mean is an accuracy. TRL's cosine reward checks answers too, but mixes in the length.
 ANSWER_CHECKERS = frozenset({"accuracy", "accuracy_reward", "reasoning_accuracy_reward"})
 
 _BUILT_IN: dict[str, Reward] = {
@@ -66,7 +67,7 @@ def resolve_reward(name: str, *, max_completion_length: int, folders: Sequence[P
 
 
 def is_reward_name(name: str) -> bool:
-    """Whether the name can only mean a reward function. A dotted path could also be a model's name, so it is not one."""
+    """Whether the name can only mean a reward function. False for a dotted path, which could also name a model."""
     return name in _NAMES or ".py:" in name
 
 
