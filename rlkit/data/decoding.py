@@ -21,9 +21,10 @@ NOT_TEXT = {
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Name the folder that `save_to_disk` wrote, or save it as Parquet.",
 }
 NOT_ROWS = {
-    r"\Z": "empty. Add rows, or name another file.",
+    r"[,;|\s]*+\Z": "empty. Add rows, or name another file.",
     r"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull` to fetch the file.",
     r"<(!doctype html|html|head|body|table|meta|!--)": "an HTML page, not data. Download the raw file instead.",
+    r"```": "a Markdown code block. Remove the lines of backticks around the rows.",
     r"<\?xml": "an XML document. Export the rows as CSV or JSON Lines.",
 }
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -45,8 +46,8 @@ def read_text(path: Path, notes: list[str]) -> str:
     text = _decode(data, path, notes).replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a byte-order mark at the start of each part.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
-    for signature, what in NOT_ROWS.items():
-        if re.match(rf"\s*+{signature}", text, re.IGNORECASE):
+    for opening, what in NOT_ROWS.items():
+        if re.match(rf"\s*+{opening}", text, re.IGNORECASE):
             raise InputError(f"{path} is {what}")
     if (position := text.find("\0")) >= 0:
         line = text.count("\n", 0, position) + 1

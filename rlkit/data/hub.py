@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.exceptions import DatasetGenerationError
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
 from rlkit.data.files import read_file
 from rlkit.data.table import Table
@@ -19,7 +22,8 @@ class SplitSet:
         try:
             self.splits = _open(name, config)
         except Exception as error:  # Whatever the library raises here, the name or the data set is the cause.
-            reason = " ".join(str(error.__cause__ or error).split())[:400].rstrip(".")
+            cause = error.__cause__ if isinstance(error, DatasetGenerationError) else error
+            reason = " ".join(str(cause).split())[:400].rstrip(".")
             fix = (
                 "Check `dataset_config` and the files in the folder."
                 if Path(name).expanduser().is_dir()
@@ -54,7 +58,7 @@ class SplitSet:
 def _open(name: str, config: str | None) -> dict[str, Any]:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        return dict(datasets.load_dataset(name, config))
+        return _download(name, config)
     if (folder / "dataset_dict.json").exists():
         return dict(datasets.load_from_disk(str(folder)))
     if (folder / "state.json").exists():
@@ -65,6 +69,24 @@ def _open(name: str, config: str | None) -> dict[str, Any]:
         return {str(split): list(files) for split, files in builder.config.data_files.items()}
     builder.download_and_prepare()
     return dict(builder.as_dataset())
+
+
+def _download(name: str, config: str | None) -> dict[str, Any]:
+    # With no connection the library retries for half a minute. Told that it is offline, it goes straight to its cache.
+    offline = datasets.config.HF_HUB_OFFLINE
+    datasets.config.HF_HUB_OFFLINE = offline or not _hub_answers(name)
+    try:
+        return dict(datasets.load_dataset(name, config))
+    finally:
+        datasets.config.HF_HUB_OFFLINE = offline
+
+
+def _hub_answers(name: str) -> bool:
+    try:
+        HfApi().dataset_info(name, expand=["sha"], timeout=10)
+    except Exception as error:  # The classes of connection errors differ between the Hub client's versions.
+        return isinstance(error, HfHubHTTPError)
+    return True
 
 
 def _join(name: str, parts: list[Table]) -> Table:

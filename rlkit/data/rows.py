@@ -12,10 +12,11 @@ from rlkit.data.chat import Prompt, read_prompt, split_reply
 from rlkit.data.settings import DataSettings
 from rlkit.data.table import Table, as_dataset, as_text, fold
 from rlkit.data.template import Template
-from rlkit.errors import InputError
+from rlkit.errors import InputError, nearest
 
 EMPTY_PROMPT = "left out {} with an empty prompt"
 EMPTY_ANSWER = "left out {} with an empty answer"
+EMPTY_PLACEHOLDER = "`prompt_template` was filled with an empty cell in {}"
 REPLY_REMOVED = "removed the final assistant turn from {}"
 SYSTEM_REPLACED = "`system_prompt` replaces the system message of {}"
 
@@ -93,6 +94,8 @@ def make_rows(table: Table, settings: DataSettings, notes: list[str]) -> Rows:
         happened: list[str] = []
         try:
             texts = {name: as_text(column[row]) for name, column in values.items()}
+            if not all(texts.values()):
+                happened.append(EMPTY_PLACEHOLDER)
             prompt = _prompt(read_prompt(cell), texts, template, settings, happened)
             solution = _solution(answers[row]) if answers is not None else ""
         except InputError as error:
@@ -144,7 +147,10 @@ def _answer_column(table: Table, settings: DataSettings, notes: list[str]) -> st
         return found
     if wanted != DataSettings.dataset_answer_column:
         raise columns.missing_column(table, wanted, "Set `dataset_answer_column` to one of them, or to null.")
-    return columns.guess_column(table, columns.USUAL_ANSWERS, "answer", notes)
+    found = columns.guess_column(table, columns.USUAL_ANSWERS, "answer", notes)
+    if not found and (hint := nearest(wanted, table.columns) or nearest("answer", table.columns)):
+        notes.append(f"{table.name} has no answer column.{hint} If so, name it in `dataset_answer_column`.")
+    return found
 
 
 def _placeholder_column(table: Table, name: str) -> str:

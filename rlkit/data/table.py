@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 from uuid import uuid4
 
 import pyarrow as pa
-from datasets import Dataset
+from datasets import Dataset, Json
+
+from rlkit.errors import InputError
 
 
 class WrittenFloat(float):
@@ -91,10 +94,24 @@ class Table:
             return column
         kinds = set(map(type, column)) - {type(None)}
         if kinds & {list, dict}:
-            return pa.array([None if cell is None else json.dumps(cell) for cell in column], pa.json_())
+            return self._nested(name, column)
         if len(kinds) <= 1 or kinds == {int, WrittenFloat}:
-            try:
+            with suppress(OverflowError, pa.ArrowInvalid):  # An integer too large for Arrow becomes text.
                 return pa.array(column)
-            except (OverflowError, pa.ArrowInvalid):
-                pass  # An integer too large for Arrow keeps its digits as text.
         return pa.array([None if cell is None else as_text(cell) for cell in column])
+
+    def _nested(self, name: str, column: list[Any]) -> pa.Array:
+        """Lists and objects in Arrow's own types if those give them back unchanged, or else as JSON."""
+        with suppress(OverflowError, pa.ArrowException):
+            # A struct holds every key for every row, which is quadratic when rows have keys of their own.
+            if len(str(pa.infer_type(column))) < 2000 and (array := pa.array(column)).to_pylist() == column:
+                return array
+        texts = [None if cell is None else json.dumps(cell) for cell in column]
+        for row, text in enumerate(texts):
+            try:
+                Json().decode_example(text or "null")
+            except ValueError as error:
+                raise InputError(
+                    f"{self.place(row)}: `{name}` holds a number too large to store. Put it in quotes."
+                ) from error
+        return pa.array(texts, pa.json_())
