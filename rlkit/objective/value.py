@@ -1,0 +1,18 @@
+"""The critic's loss, and how well it predicts."""
+
+import torch
+from torch import Tensor
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, cliprange: float) -> tuple[Tensor, Tensor]:
+    """Each token's loss before `vf_coef`, and whether the clipped error was the larger one."""
+    bounded = torch.clamp(values, old_values - cliprange, old_values + cliprange)
+    free, clipped = (values - returns).square(), (bounded - returns).square()
+    return 0.5 * torch.maximum(free, clipped), clipped > free
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> float:
+    """1 for a perfect critic, 0 for a constant one, and 0 where the returns do not vary. Both are (tokens,)."""
+    if len(returns) < 2 or returns.var() < 1e-12:
+        return 0.0
+    return float(1 - (returns - values).var() / returns.var())

@@ -1,0 +1,1 @@
+"""Sample from a model, and score tokens under a model."""

@@ -1,0 +1,42 @@
+"""Log-probabilities and entropies of chosen tokens, without ever holding the logits of a whole batch."""
+
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from trl.kernels import ChunkedLogProbFunction
+
+from rlkit.policy.architectures import logit_transform
+from rlkit.policy.sharding import gathered
+
+# Vocabulary entries per tile. A CPU wants a tile that fits its cache, and a GPU few kernel launches.
+CPU_TILE = 1024
+GPU_TILE = 32768
+
+
+class Scores(NamedTuple):
+    logp: Tensor
+    entropy: Tensor
+
+
+def from_logits(logits: Tensor, targets: Tensor, temperature: float) -> Scores:
+    """`logits` is (tokens, vocabulary), and `targets` and the results are (tokens,)."""
+    logp = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(dim=-1)
+    entropy = -(logp.exp() * logp.clamp(min=torch.finfo(logp.dtype).min)).sum(dim=-1)
+    return Scores(logp.gather(1, targets[:, None]).squeeze(1), entropy)
+
+
+def from_hidden(model: PreTrainedModel, hidden: Tensor, targets: Tensor, temperature: float, fp32: bool) -> Scores:
+    """The same from hidden states, through TRL's fused head, which works tile by tile in both directions."""
+    layer = model.get_output_embeddings()
+    scale, cap = logit_transform(model.config)
+    device = layer.weight.device
+    tile = CPU_TILE if device.type == "cpu" else GPU_TILE
+    hidden, targets = hidden.to(device, torch.float32 if fp32 else hidden.dtype), targets.to(device)
+    with gathered(layer), torch.autocast(device.type, enabled=False) if fp32 else nullcontext():
+        logp, entropy, *_ = ChunkedLogProbFunction.apply(
+            hidden, layer.weight, layer.bias, targets, temperature, tile, cap, scale, ("log_probs", "entropy")
+        )
+    return Scores(logp, entropy)

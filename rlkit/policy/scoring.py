@@ -1,0 +1,59 @@
+"""Score a batch's completions under a model, through whatever wraps that model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from rlkit.policy.batch import Batch
+from rlkit.policy.head import Scores, from_hidden, from_logits
+from rlkit.policy.hidden import shared_prompts, whole_rows
+
+
+def accept_routines(model: PreTrainedModel) -> None:
+    """Make `model(routine=f)` return `f(model)`.
+
+    DDP and DeepSpeed expect one call of `forward` per backward pass. A routine lets that call hold two passes through
+    the backbone and a head of our choice.
+    """
+    usual = model.forward
+
+    @wraps(type(model).forward)
+    def forward(self: PreTrainedModel, *args: Any, routine: Callable | None = None, **kwargs: Any) -> Any:
+        return usual(*args, **kwargs) if routine is None else routine(self)
+
+    model.forward = MethodType(forward, model)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """How to score. Models must have been through `accept_routines`. Results are (rows, tokens), 0 where not live."""
+
+    temperature: float
+    share_prompts: bool
+    chunk_head: bool
+    fp32_head: bool = False
+
+    def log_probs(self, model: nn.Module, batch: Batch) -> Scores:
+        return Scores(*model(routine=partial(self._log_probs, batch)))
+
+    def values(self, critic: nn.Module, batch: Batch) -> Tensor:
+        return critic(routine=partial(self._values, batch))
+
+    def _hidden(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        return (shared_prompts if self.share_prompts else whole_rows)(model.base_model, batch)
+
+    def _log_probs(self, batch: Batch, model: PreTrainedModel) -> tuple[Tensor, Tensor]:
+        if self.chunk_head:
+            scores = from_hidden(model, self._hidden(model, batch), batch.targets(), self.temperature, self.fp32_head)
+        else:
+            logits = whole_rows(partial(type(model).forward, model), batch, "logits")
+            scores = from_logits(logits, batch.targets().to(logits.device), self.temperature)
+        return batch.spread(scores.logp.to(batch.live.device)), batch.spread(scores.entropy.to(batch.live.device))
+
+    def _values(self, batch: Batch, critic: PreTrainedModel) -> Tensor:
+        return batch.spread(critic.score(self._hidden(critic, batch)).squeeze(-1).float().to(batch.live.device))

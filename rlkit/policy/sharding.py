@@ -1,0 +1,32 @@
+"""Reach the weights of a model that ZeRO-3 has split across processes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import nn
+from transformers.integrations import deepspeed as integration
+
+
+def is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def gathered(module: nn.Module, to_modify: bool = False) -> AbstractContextManager:
+    """Make the module's weights whole for a while. Every process must enter. Does nothing without ZeRO-3."""
+    missing = [p for p in module.parameters() if hasattr(p, "ds_id") and p.ds_status.name != "AVAILABLE"]
+    if not missing:
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(missing, modifier_rank=0 if to_modify else None)
+
+
+@contextmanager
+def unsharded_loading() -> Iterator[None]:
+    """Load models whole, although under ZeRO-3 `from_pretrained` shards every model unasked."""
+    reference = integration._hf_deepspeed_config_weak_ref
+    integration.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        integration._hf_deepspeed_config_weak_ref = reference

@@ -1,0 +1,89 @@
+"""Optimise the critic beside the policy: replicated on every process, or sharded by a DeepSpeed engine of its own."""
+
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from rlkit.policy.sharding import gathered
+from rlkit.trainers.guards import guard_gradients
+
+
+class Replicated:
+    """Every process holds the whole critic, and they add up their gradients."""
+
+    def __init__(self, critic: nn.Module, optimizer: Any, accelerator: Accelerator, max_norm: float) -> None:
+        self.model, self.optimizer, self.accelerator, self.max_norm = critic, optimizer, accelerator, max_norm
+        self.trainable = {name: p for name, p in critic.named_parameters() if p.requires_grad}
+        guard_gradients(optimizer, "critic")
+        if accelerator.num_processes > 1:
+            for parameter in self.trainable.values():
+                torch.distributed.broadcast(parameter.data, src=0)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """`loss` is this process's share of the step. After the step's last one, the optimizer steps."""
+        loss.backward()
+        if not last:
+            return
+        for parameter in self.trainable.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            if self.accelerator.num_processes > 1:
+                torch.distributed.all_reduce(parameter.grad)
+        if self.max_norm > 0:
+            nn.utils.clip_grad_norm_(self.trainable.values(), self.max_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        if self.accelerator.is_main_process:
+            weights = {name: parameter.detach() for name, parameter in self.trainable.items()}
+            torch.save({"weights": weights, "optimizer": self.optimizer.state_dict()}, folder / "critic_state.pt")
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / "critic_state.pt", map_location="cpu", weights_only=True)
+        for name, parameter in self.trainable.items():
+            parameter.data.copy_(state["weights"][name])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+class Sharded:
+    """The critic under the policy's ZeRO settings."""
+
+    def __init__(self, critic: nn.Module, optimizer: Any, accelerator: Accelerator, max_norm: float) -> None:
+        import deepspeed
+
+        config = deepcopy(accelerator.state.deepspeed_plugin.deepspeed_config)
+        config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
+        config.update(gradient_clipping=max_norm, zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
+        self.accelerator, self.optimizer = accelerator, optimizer
+        guard_gradients(optimizer, "critic")
+        self.model, *_ = deepspeed.initialize(model=critic, optimizer=optimizer, config=config)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self.model.set_gradient_accumulation_boundary(last)
+        self.model.backward(loss * self.accelerator.num_processes, scale_wrt_gas=False)
+        if last:
+            self.model.step()
+
+    def save(self, folder: Path) -> None:
+        self.model.save_checkpoint(folder / "critic_state", exclude_frozen_parameters=True)
+
+    def load(self, folder: Path) -> None:
+        self.model.load_checkpoint(folder / "critic_state", load_module_strict=False)
+
+
+def export(critic: nn.Module, run: Path, writes: bool) -> None:
+    """Save the critic whole in `run`/critic, for plain transformers or PEFT to load. Every process must call this."""
+    with gathered(critic):
+        if writes:
+            critic.save_pretrained(run / "critic", state_dict={k: v.clone() for k, v in _weights(critic).items()})
+
+
+def _weights(critic: nn.Module) -> dict[str, Tensor]:
+    adapter = hasattr(critic, "peft_config")
+    frozen = {name for name, parameter in critic.named_parameters() if adapter and not parameter.requires_grad}
+    return {name: value for name, value in critic.state_dict().items() if name not in frozen}

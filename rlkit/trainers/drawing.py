@@ -1,0 +1,76 @@
+"""Sample and score groups of completions, with the work spread over all processes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from accelerate.utils import gather_object
+
+from rlkit.errors import RewardError
+from rlkit.rewards.calling import Call
+from rlkit.trainers.judging import Judge
+from rlkit.trainers.rollout import Row
+from rlkit.trainers.stream import Prompt
+from rlkit.trainers.tally import Tally
+from rlkit.trainers.trl_base import TRLBase
+
+RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
+
+
+@dataclass
+class Drawer:
+    """Draws for training or for held-out prompts; the two use separate random numbers."""
+
+    trainer: TRLBase
+    judge: Judge
+    tally: Tally = field(default_factory=Tally)
+    held_out: bool = False
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def draw(self, prompts: Sequence[Prompt], group_size: int, greedy: bool = False) -> list[Row]:
+        """`group_size` scored rows for each prompt, in order, and the same on every process."""
+        args = self.trainer.args
+        slots = [(prompt, member) for prompt in prompts for member in range(group_size)]
+        # TRL needs equally many rows on every process, so the last row is repeated as needed and the copies dropped.
+        share = math.ceil(len(slots) / args.world_size)
+        start = args.process_index * share
+        mine = [slots[min(index, len(slots) - 1)] for index in range(start, start + share)]
+
+        with self.tally.timing("sample"):
+            keys = [(args.seed, int(self.held_out), prompt.position, member) for prompt, member in mine]
+            texts, positions = [p.example["prompt"] for p, _ in mine], [p.position for p, _ in mine]
+            rows, extras = self.trainer.generate_rows(texts, positions, keys, group_size, greedy)
+        with self.tally.timing("reward"):
+            call = self.call_for([prompt for prompt, _ in mine])
+            call.columns |= {name: v if isinstance(v, list) else [v] * share for name, v in extras.items()}
+            return self._score_and_gather(rows, call)[: len(slots)]
+
+    def call_for(self, prompts: Sequence[Prompt]) -> Call:
+        """The data set's columns for one row per entry of `prompts`."""
+        names = [name for name in prompts[0].example if name not in RESERVED_COLUMNS]
+        split = "held-out" if self.held_out else "training"
+        return Call(
+            columns={name: [prompt.example[name] for prompt in prompts] for name in names},
+            labels=[f"row {prompt.index + 1} of the {split} prompts" for prompt in prompts],
+            trainer_state=self.trainer.state,
+        )
+
+    def _score_and_gather(self, rows: list[Row], call: Call) -> list[Row]:
+        """A reward that fails on one process fails on all, so that none is left waiting."""
+        failure = None
+        try:
+            self.judge.score(rows, call, self.trainer.text_tokenizer)
+        except RewardError as error:
+            failure = error
+        shares = gather_object([(rows, dict(call.metrics), failure and str(failure))])
+        for _, metrics, message in shares:
+            if message:
+                raise failure or RewardError(message)
+            for name, values in metrics.items():
+                self.logged[name] += values
+        return [row for share, _, _ in shares for row in share]
+
+    def logged_means(self) -> dict[str, float]:
+        """What reward functions passed to `log_metric`."""
+        return {name: sum(values) / len(values) for name, values in self.logged.items()}

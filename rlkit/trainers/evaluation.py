@@ -1,0 +1,61 @@
+"""Score the policy on held-out prompts."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import set_seed
+
+from rlkit.policy.modes import evaluating
+from rlkit.trainers.drawing import Drawer
+from rlkit.trainers.judging import Judge
+from rlkit.trainers.rollout import Row
+from rlkit.trainers.stream import Prompt
+from rlkit.trainers.summaries import describe_rows, mean_and_std
+from rlkit.trainers.trl_base import TRLBase
+
+
+@dataclass
+class Evaluation:
+    examples: list[dict[str, Any]]
+    sampled: list[Row]  # equally many for each example, in order
+    greedy: list[Row]  # one for each example where answers are checked, else none
+    metrics: dict[str, float]
+
+
+@contextmanager
+def own_randomness(seed: int) -> Iterator[None]:
+    """Seed the global generators, which user code may draw from, and put them back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        set_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def evaluate_prompts(trainer: TRLBase, judge: Judge, dataset: Iterable[dict[str, Any]], samples: int) -> Evaluation:
+    """Draw `samples` seeded completions for each prompt, and a greedy one where answers are checked."""
+    args, drawer = trainer.args, Drawer(trainer, judge, held_out=True)
+    prompts = [Prompt(index, index, example) for index, example in enumerate(dataset)]
+
+    def complete(size: int, greedy: bool) -> list[Row]:
+        # Any machine that can sample a rollout can sample this many rows at once.
+        rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
+        step = max(1, rows // size)
+        return [row for at in range(0, len(prompts), step) for row in drawer.draw(prompts[at : at + step], size, greedy)]
+
+    with own_randomness(args.seed), evaluating(trainer.model):
+        sampled = complete(samples, greedy=False)
+        metrics = {"n": len(prompts), **describe_rows(sampled), **drawer.logged_means()}
+        # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
+        greedy = complete(1, greedy=True) if judge.checker and trainer.rollout_func is None else []
+    if greedy and judge.checker:
+        metrics["accuracy"] = mean_and_std([row.scores[judge.checker] for row in greedy])[0]
+    return Evaluation([prompt.example for prompt in prompts], sampled, greedy, metrics)

@@ -1,0 +1,28 @@
+"""Keep NaN and infinity away from the weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.errors import NonFiniteError
+
+ADVICE = "The weights were not changed. Lower `learning_rate`, or check the scale of the rewards and the precision."
+
+
+def check_loss(loss: Tensor, owner: str, step: int) -> None:
+    if not loss.isfinite():
+        raise NonFiniteError(f"The {owner}'s loss is {loss.item()} in step {step}. {ADVICE}")
+
+
+def guard_gradients(optimizer: Any, owner: str) -> None:
+    """Check the gradient inside the optimizer's step, the one place that every DeepSpeed stage passes through."""
+    while not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+
+    def check(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            raise NonFiniteError(f"The {owner}'s gradient is not finite. {ADVICE}")
+
+    optimizer.register_step_pre_hook(check)

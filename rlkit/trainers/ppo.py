@@ -1,0 +1,144 @@
+"""PPO: the GRPO trainer with a critic."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit.errors import InputError
+from rlkit.objective.value import explained_variance, value_loss
+from rlkit.policy.modes import clone
+from rlkit.policy.scoring import accept_routines
+from rlkit.trainers import critic_engines
+from rlkit.trainers.batching import MicroBatch
+from rlkit.trainers.critic import build_critic
+from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.guards import check_loss
+from rlkit.trainers.judging import as_list
+from rlkit.trainers.loading import base_of
+from rlkit.trainers.paths import choose_scorer
+from rlkit.trainers.ppo_config import PPOConfig
+from rlkit.trainers.rollout import Rollout
+
+
+class PPOTrainer(GRPOTrainer):
+    """Takes `GRPOTrainer`'s arguments, and `value_model`: a name or a sequence classifier with one label.
+
+    Without it the critic starts from the policy. The trained critic is `trainer.value_model`.
+    """
+
+    config_class = PPOConfig
+    args: PPOConfig
+
+    def __init__(
+        self,
+        model: Any = None,
+        reward_funcs: Any = None,
+        args: PPOConfig | None = None,
+        *others: Any,
+        value_model: Any = None,
+        **named: Any,
+    ) -> None:
+        model = model if model is not None else getattr(args, "sft_model_path", None)
+        if model is None:
+            raise InputError("There is no policy to train. Pass `model`, or set `sft_model_path`.")
+        rewards = as_list(reward_funcs)
+        if (path := getattr(args, "reward_model_path", None)) and path not in rewards:
+            rewards = [path, *rewards]
+        if isinstance(value_model, nn.Module) and any(value_model is reward for reward in rewards):
+            value_model = clone(value_model)  # the reward model must stay frozen
+        super().__init__(model, rewards, args, *others, **named)
+
+        self.value_model = build_critic(value_model, self.model, self.args).to(self.args.device)
+        backbone = base_of(self.value_model)
+        if self.args.activation_checkpointing:
+            backbone.activation_checkpointing_enable({"use_reentrant": False})
+        accept_routines(backbone)
+        self.value_scorer = choose_scorer(backbone, self.args, "critic")
+        self._own_optimizer = self.optimizer  # None unless the user passed one
+        self._engine: critic_engines.Replicated | critic_engines.Sharded | None = None
+
+    @property
+    def critic(self) -> critic_engines.Replicated | critic_engines.Sharded:
+        """Made on first use, when the policy's optimizer exists and DeepSpeed's settings are complete."""
+        if self._engine is None:
+            kind = critic_engines.Sharded if self.is_deepspeed_enabled else critic_engines.Replicated
+            self._engine = kind(self.value_model, self._value_optimizer(), self.accelerator, self.args.max_grad_norm)
+        return self._engine
+
+    def _value_optimizer(self) -> torch.optim.Optimizer:
+        """Of the policy's kind and settings, with weight decay on the same kinds of weights."""
+        if self._own_optimizer is None:
+            kind, settings = self.get_optimizer_cls_and_kwargs(self.args, self.value_model)
+            decay = self.args.weight_decay
+        else:
+            kind, settings = type(self._own_optimizer), dict(self._own_optimizer.defaults)
+            decay = settings.pop("weight_decay", 0.0)
+            settings.pop("decoupled_weight_decay", None)
+        decayed = set(self.get_decay_parameter_names(self.value_model))
+        trainable = [(name, p) for name, p in self.value_model.named_parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for name, p in trainable if (name in decayed) == decays], "weight_decay": decay * decays}
+            for decays in (True, False)
+        ]
+        return kind([group for group in groups if group["params"]], **settings | {"lr": self.args.value_learning_rate})
+
+    def _schedule_factor(self) -> float:
+        """Where the policy's learning rate is in its schedule."""
+        schedule = self.lr_scheduler
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+            return schedule.lr_lambdas[0](schedule.last_epoch)
+        group = self.optimizer.param_groups[0]
+        return group["lr"] / group.get("initial_lr", self.args.learning_rate)
+
+    def score_rollout(self, rollout: Rollout, with_old: bool) -> None:
+        super().score_rollout(rollout, with_old)
+        critic = self.critic.model if self.is_deepspeed_enabled else self.value_model
+        self.set_training_mode(self.value_model)
+        rollout.values = self.score_rows(rollout, lambda batch: self.value_scorer.values(critic, batch))
+        rollout.returns = torch.zeros_like(rollout.values)
+
+    def rollout_metrics(self, rollout: Rollout) -> dict[str, float]:
+        assert rollout.values is not None and rollout.returns is not None
+        counted = rollout.live & ~rollout.returns.isnan()
+        explained = explained_variance(rollout.values[counted], rollout.returns[counted])
+        return super().rollout_metrics(rollout) | {"value/explained_variance": explained}
+
+    def learn_from(self, model: nn.Module, micro: MicroBatch) -> Tensor:
+        for group in self.critic.optimizer.param_groups:
+            group["lr"] = self.args.value_learning_rate * self._schedule_factor()
+        loss = self._critic_loss(micro)
+        check_loss(loss, "critic", self.state.global_step + 1)
+        self.critic.backward(loss, last=self.accelerator.sync_gradients)
+        if self.state.global_step < self.args.value_warmup_steps:
+            return torch.zeros_like(loss)  # with no gradient at all, the policy's optimizer leaves it alone
+        return super().learn_from(model, micro)
+
+    def _critic_loss(self, micro: MicroBatch) -> Tensor:
+        rollout = micro.rollout
+        assert rollout.values is not None and rollout.returns is not None
+        self.set_training_mode(self.value_model)
+        with self.accelerator.autocast():
+            values = self.value_scorer.values(self.critic.model, micro.batch)
+        returns = micro.take(rollout.returns)
+        scored = micro.counted & ~returns.isnan()
+        loss, clipped = value_loss(values, micro.take(rollout.values), returns.nan_to_num(), self.args.cliprange_value)
+        self.tally.mean("value/loss", loss, scored)
+        self.tally.mean("value/clip_ratio", clipped, scored)
+        self.tally.mean("value/mean", values, scored)
+        return self.args.vf_coef * (micro.weights * loss * scored).sum()
+
+    def save_progress(self, folder: Path) -> None:
+        super().save_progress(folder)
+        self.critic.save(folder)
+
+    def load_progress(self, folder: Path) -> None:
+        super().load_progress(folder)
+        self.critic.load(folder)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the policy, and the critic in the subfolder `critic`."""
+        super().save_model(output_dir, _internal_call)
+        if not _internal_call:  # a checkpoint holds the critic with its optimizer instead
+            critic_engines.export(self.value_model, Path(output_dir or self.args.output_dir), self.args.should_save)

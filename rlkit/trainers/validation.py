@@ -1,0 +1,159 @@
+"""Checks on a resolved config. Each error names the key and the fix."""
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from rlkit.errors import InputError, nearest
+from rlkit.objective import correction
+from rlkit.objective.advantages import GROUP_BASELINES, SCALES
+from rlkit.objective.averaging import DENOMINATORS
+from rlkit.objective.kl import ESTIMATORS
+from rlkit.objective.process import STEP_CREDITS
+from rlkit.objective.rewards import ENSEMBLES
+from rlkit.objective.surrogates import RATIOS, SURROGATES
+from rlkit.trainers.presets import LOSS_TYPES, PRESETS
+
+if TYPE_CHECKING:
+    from rlkit.trainers.config import GRPOConfig
+
+CHOICES: dict[str, list[str]] = {
+    "algorithm": list(PRESETS),
+    "loss_type": list(LOSS_TYPES),
+    "loss_aggregation": list(DENOMINATORS),
+    "zero_variance": ["keep", "drop", "refill"],
+    "kl_placement": ["loss", "reward"],
+    "kl_estimator": list(ESTIMATORS),
+    "advantage": [*GROUP_BASELINES, "batch", "gae"],
+    "scale_rewards": list(SCALES),
+    "surrogate": list(SURROGATES),
+    "importance_sampling_level": list(RATIOS),
+    "vllm_importance_sampling_mode": list(correction.MODES),
+    "vllm_mode": ["colocate", "server"],
+    "step_credit": list(STEP_CREDITS),
+    "reward_ensemble": list(ENSEMBLES),
+    "reward_model_output": ["probability", "logit"],
+    "rollout_dtype": ["bfloat16", "float16"],
+    "stop_token": ["eos"],
+}
+
+POSITIVE = """per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps steps_per_generation
+    generation_batch_size num_generations num_generations_eval num_iterations max_completion_length temperature top_p
+    repetition_penalty kl_target kl_horizon reward_clip delta repetition_ngram_size num_train_epochs num_mini_batches
+    total_episodes cliprange_value vllm_importance_sampling_clip_max""".split()  # noqa: SIM905
+NOT_NEGATIVE = """beta epsilon epsilon_high learning_rate zero_variance_tolerance max_refill_rounds overlong_buffer gamma
+    missing_eos_penalty repetition_penalty_coef reward_ensemble_std_coef min_p seed data_seed stop_token_id lam vf_coef
+    value_learning_rate value_warmup_steps max_grad_norm weight_decay""".split()  # noqa: SIM905
+AT_MOST_ONE = ["top_p", "min_p", "gamma", "lam"]
+
+
+def check_choice(key: str, value: Any, choices: list[str]) -> None:
+    if value is not None and value not in choices:
+        raise InputError(f"`{key}` cannot be `{value}`.{nearest(value, choices)} The choices: {', '.join(choices)}.")
+
+
+def check_values(config: "GRPOConfig") -> None:
+    """Each setting on its own."""
+    for key, choices in CHOICES.items():
+        check_choice(key, getattr(config, key), choices)
+    for keys, allowed, rule in (
+        (POSITIVE, lambda value: 0 < value < math.inf, "above 0"),
+        (NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
+        (AT_MOST_ONE, lambda value: value <= 1, "at most 1"),
+        (["max_steps"], lambda value: value != 0, "above 0, or -1 to train for `num_train_epochs`"),
+    ):
+        for key in keys:
+            value = getattr(config, key, None)
+            if value is not None and not allowed(value):
+                raise InputError(f"`{key}` is {value}, and must be {rule}.")
+
+
+def check_batch(config: "GRPOConfig") -> None:
+    """A rollout must be whole groups, and whole optimizer steps."""
+    accumulation, steps, group = config.gradient_accumulation_steps, config.steps_per_generation, config.num_generations
+    size, device = config.generation_batch_size, config.per_device_train_batch_size
+    if size % (device * config.world_size * accumulation):
+        step = device * config.world_size * accumulation
+        raise InputError(
+            f"An optimizer step would span two rollouts: a step takes {step} completions, and a rollout has {size}. "
+            f"Make `steps_per_generation` a multiple of `gradient_accumulation_steps` ({accumulation}), "
+            f"or `generation_batch_size` a multiple of {step}."
+        )
+    if size % group:
+        groups = sorted((n for n in range(2, size + 1) if size % n == 0), key=lambda n: abs(n - group))[:3]
+        unit = group // math.gcd(group, steps * config.world_size)
+        devices = [n for n in (device // unit * unit, (device // unit + 1) * unit) if n]
+        other = f", or `num_generations` to {' or '.join(map(str, sorted(groups)))}" if groups else ""
+        raise InputError(
+            f"`num_generations` ({group}) does not divide the {size} completions of a rollout (batch size {device} x "
+            f"{config.world_size} process(es) x {steps} micro-batch(es)). "
+            f"Set `per_device_train_batch_size` to {' or '.join(map(str, devices))}{other}."
+        )
+
+
+def check_combinations(config: "GRPOConfig") -> None:
+    """Settings that cannot go together."""
+    alone, by_group = config.num_generations == 1, config.advantage in GROUP_BASELINES
+    cut = config.top_k > 0 or config.top_p < 1 or config.min_p or config.vllm_structured_outputs_regex
+    cut = cut or "structured_outputs" in (config.generation_kwargs or {})
+    conflicts = [
+        (
+            config.kl_placement == "loss" and config.kl_estimator == "k1",
+            "`kl_estimator: k1` in the loss has a gradient of zero in expectation. "
+            "Use k3 or k2, or `kl_placement: reward`.",
+        ),
+        (
+            alone and config.zero_variance != "keep",
+            f"`zero_variance: {config.zero_variance}` with `num_generations: 1` would filter everything: "
+            "a group of one has no variance. Use `keep`, or larger groups.",
+        ),
+        (
+            alone and by_group,
+            f"`num_generations: 1` gives `advantage: {config.advantage}` nothing to compare with. "
+            "Sample 2 or more, or use `algorithm: reinforce_pp` or `ppo`.",
+        ),
+        (
+            by_group and config.gamma != 1,
+            f"`gamma` discounts over tokens, which `advantage: {config.advantage}` does not. Leave it out.",
+        ),
+        (
+            not by_group and config.scale_rewards != "group",
+            f"`scale_rewards` does not act on `advantage: {config.advantage}`, which is whitened. Leave it out.",
+        ),
+        (config.kl_target and not config.beta, "`kl_target` scales `beta`, which is 0. Give `beta` a starting value."),
+        (
+            config.kl_horizon is not None and config.kl_horizon <= config.generation_batch_size / 5,
+            f"`kl_horizon` must be above {config.generation_batch_size / 5:g}, a fifth of a rollout's completions, "
+            "or one rollout could turn `beta` negative.",
+        ),
+        (
+            config.overlong_buffer > config.max_completion_length,
+            f"`overlong_buffer` must be at most `max_completion_length` ({config.max_completion_length}).",
+        ),
+        (config.surrogate == "cispo" and config.delta, "`delta` acts only on `surrogate: clip`. Leave it out."),
+        (
+            config.use_vllm and config.vllm_importance_sampling_correction and cut,
+            "vLLM renormalises its log-probs after `top_k`, `top_p`, `min_p` or structured outputs, so they cannot be "
+            "compared with the trainer's. Sample without those, or set `vllm_importance_sampling_correction: false`.",
+        ),
+        (
+            config.use_vllm and config.rollout_dtype,
+            "`rollout_dtype` is for rlkit's own sampler, and `use_vllm` replaces that. Leave one of them out.",
+        ),
+        (
+            config.rollout_dtype and not config.ds3_gather_for_generation,
+            "`rollout_dtype` copies whole weights, so it needs `ds3_gather_for_generation: true`.",
+        ),
+        (
+            config.metric_for_best_model in ("loss", "eval_loss"),
+            "`metric_for_best_model`: evaluation reports no loss. Use `reward` or `accuracy`.",
+        ),
+    ]
+    for conflict, message in conflicts:
+        if conflict:
+            raise InputError(message)
+    if config.kl_placement == "reward" and config.kl_estimator != "k1":
+        warnings.warn(
+            f"`kl_estimator: {config.kl_estimator}` in the reward gives the gradient of no KL divergence; k1 does.",
+            stacklevel=2,
+        )

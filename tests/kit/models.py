@@ -1,0 +1,88 @@
+"""Tiny random models, and a tokenizer with one token per character."""
+
+import string
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+PAD, BOS, EOS = 0, 1, 2
+CHARACTERS = string.digits + string.ascii_lowercase + " \n.,:?+-=#"
+VOCABULARY = 4 + len(CHARACTERS)
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+COMMON = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+}
+SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SHAPES = {
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 256, "initializer_range": 0.2},
+    "bloom": {"hidden_size": 16, "n_layer": 2, "n_head": 2, "initializer_range": 0.2},
+    "opt": COMMON | {"ffn_dim": 32, "word_embed_proj_dim": 16, "init_std": 0.2},
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
+    "mistral": COMMON | {"sliding_window": 4},
+    "gemma2": COMMON | SLIDING | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    "gemma3_text": COMMON | SLIDING,
+    "granite": COMMON | {"logits_scaling": 3.0},
+    "lfm2": COMMON | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "qwen3_moe": COMMON | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "gpt_neox": {key: value for key, value in COMMON.items() if key not in ("num_key_value_heads", "head_dim")},
+}
+
+
+def tokenizer(characters=CHARACTERS, adds_bos=False, chat=CHAT, merged=()):
+    """`merged` are tokens of several characters."""
+    names = ["<pad>", "<s>", "</s>", "<unk>", *characters, *merged]
+    core = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    core.decoder = decoders.Fuse()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    specials = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat, padding_side="left", **specials)
+
+
+def tiny(kind="llama", seed=0, auto=AutoModelForCausalLM, **changes):
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
+    config = AutoConfig.for_model(kind, **SHAPES.get(kind, COMMON) | ids | changes)
+    torch.manual_seed(seed)
+    return auto.from_config(config)
+
+
+def save_tiny(folder, kind="llama", words=None, **options):
+    tiny(kind, **options).save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def with_lora(model, task="CAUSAL_LM", **options):
+    """An adapter that already changes the model, as one does in mid-training."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", task_type=task, **options))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def weights(model):
+    return {name: parameter.detach().double().clone() for name, parameter in model.named_parameters()}
+
+
+def relative_error(trained, expected, start):
+    """The distance from the expected weights, as a share of how far those moved."""
+    moved = sum((expected[name] - start[name]).square().sum() for name in expected).sqrt()
+    assert moved > 1e-4, "the expected weights hardly moved, so the comparison would prove nothing"
+    return float(sum((trained[name] - expected[name]).square().sum() for name in expected).sqrt() / moved)

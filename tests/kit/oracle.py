@@ -1,0 +1,198 @@
+"""Training as docs/maths.md describes it: float64, one completion at a time, and no code of rlkit's."""
+
+import copy
+import math
+from dataclasses import dataclass
+from statistics import mean, stdev, variance
+
+import torch
+
+from tests.kit.models import EOS
+from tests.kit.scripted import LIMIT
+
+
+@dataclass
+class Spec:
+    aggregation: str = "token"
+    zero_variance: str = "keep"
+    placement: str = "loss"
+    beta: float = 0.0
+    estimator: str | None = None
+    bias_correction: bool = True
+    kl_target: float | None = None
+    kl_horizon: float = 60
+    advantage: str = "group"
+    scale: str = "group"
+    gamma: float = 1.0
+    lam: float = 0.95
+    cispo: bool = False
+    sequence_ratio: bool = False
+    low: float = 0.2
+    high: float = 0.2
+    delta: float = math.inf
+    entropy: float = 0.0
+    temperature: float = 1.0
+    overlong: int = 0
+    eos_penalty: float = 0.0
+    mask_truncated: bool = False
+    correction: str = "token_truncate"
+    prompts: int = 4
+    group: int = 3
+    parts: int = 1
+    passes: int = 1
+    steps: int = 3
+    rate: float = 0.05
+    max_norm: float = math.inf
+    value_rate: float = 0.05
+    vf_coef: float = 0.1
+    value_clip: float = 0.2
+    warmup: int = 0
+
+
+def log_probs(model, row, temperature):
+    """Log-probs and entropies of the live tokens."""
+    ids, start = row["prompt_ids"] + row["completion_ids"], len(row["prompt_ids"]) - 1
+    table = (model(torch.tensor([ids])).logits[0] / temperature).log_softmax(-1)
+    chosen = torch.stack([table[start + t, row["completion_ids"][t]] for t in row["live"]])
+    return chosen, torch.stack([-(table[start + t].exp() * table[start + t]).sum() for t in row["live"]])
+
+
+def values_of(critic, row):
+    critic = critic.get_base_model() if hasattr(critic, "peft_config") else critic
+    hidden = critic.base_model(torch.tensor([row["prompt_ids"] + row["completion_ids"]])).last_hidden_state[0]
+    return torch.cat([critic.score(hidden[len(row["prompt_ids"]) - 1 + t]) for t in row["live"]])
+
+
+def estimate(name, d):
+    return {"k1": d, "k2": d * d / 2, "k3": torch.exp(-d.clamp(-20, 20)) - 1 + d.clamp(-20, 20)}[name]
+
+
+def draw_groups(spec, script, start):
+    groups, number = [], start
+    while len(groups) < spec.prompts if spec.zero_variance == "refill" else number < start + spec.prompts:
+        group = [script.row(number, member) for member in range(spec.group)]
+        scores = [row["score"] for row in group if row["score"] is not None]
+        if spec.zero_variance == "keep" or (len(scores) > 1 and max(scores) - min(scores) > 1e-6):
+            groups.append(group)
+        number += 1
+    return groups
+
+
+@torch.no_grad()
+def prepare(spec, row, policy, reference, critic, beta):
+    ids = row["completion_ids"]
+    masked = spec.mask_truncated and ids[-1] != EOS
+    row["live"] = [t for t in range(len(ids)) if row["env_mask"][t] and not masked]
+    row["penalty"] = []
+    if row["live"]:
+        row["old"], row["ref"] = (log_probs(model, row, spec.temperature)[0] for model in (policy, reference))
+        row["values"] = values_of(critic, row).tolist() if critic else [0.0] * len(row["live"])
+        weight = beta if spec.placement == "reward" else 0.0
+        row["penalty"] = (weight * estimate(spec.estimator or "k1", row["old"] - row["ref"])).tolist()
+    if row["score"] is not None:
+        if spec.overlong:
+            row["score"] -= min(max((len(ids) - (LIMIT - spec.overlong)) / spec.overlong, 0), 1)
+        row["score"] -= spec.eos_penalty * (ids[-1] != EOS)
+
+
+def group_advantages(spec, groups):
+    def total(row):
+        return row["score"] - sum(row["penalty"])
+
+    everything = [total(row) for group in groups for row in group if row["score"] is not None]
+    for group in groups:
+        totals = [total(row) for row in group if row["score"] is not None]
+        for row in group:
+            value = 0.0
+            if row["score"] is not None and len(totals) > 1:
+                others = (sum(totals) - total(row)) / (len(totals) - 1)
+                value = total(row) - (others if spec.advantage == "leave_one_out" else mean(totals))
+                value /= {"group": stdev(totals) + 1e-4, "batch": stdev(everything) + 1e-4, "none": 1}[spec.scale]
+            row["advantage"] = [value] * len(row["live"])
+
+
+def token_advantages(spec, rows):
+    lam = spec.lam if spec.advantage == "gae" else 1.0
+    scored = [row for row in rows if row["score"] is not None and row["live"]]
+    for row in rows:
+        row["advantage"] = [0.0] * len(row["live"])
+    for row in scored:
+        rewards, values, n = [-p for p in row["penalty"]], [*row["values"], 0.0], len(row["live"])
+        rewards[-1] += row["score"]
+        deltas = [rewards[t] + spec.gamma * values[t + 1] - values[t] for t in range(n)]
+        row["advantage"] = [sum((spec.gamma * lam) ** k * deltas[t + k] for k in range(n - t)) for t in range(n)]
+        row["returns"] = [a + v for a, v in zip(row["advantage"], row["values"], strict=True)]
+    pooled = [value for row in scored for value in row["advantage"]]
+    for row in scored:
+        row["advantage"] = [(a - mean(pooled)) / math.sqrt(variance(pooled) + 1e-8) for a in row["advantage"]]
+
+
+def policy_losses(spec, row, policy, beta):
+    new, entropy = log_probs(policy, row, spec.temperature)
+    advantage, ratio = torch.tensor(row["advantage"], dtype=torch.float64), (new - row["old"]).exp()
+    used = (new - row["old"]).mean().exp().detach() * (new - new.detach()).exp() if spec.sequence_ratio else ratio
+    if spec.cispo:
+        losses = -used.detach().clamp(max=spec.high) * advantage * new
+    else:
+        losses = -torch.min(used.clamp(max=spec.delta) * advantage, used.clamp(1 - spec.low, 1 + spec.high) * advantage)
+    if row["logprobs"]:
+        gap = row["old"] - torch.tensor([row["logprobs"][t] for t in row["live"]], dtype=torch.float64)
+        weight = (gap.sum() if "sequence" in spec.correction else gap).exp()
+        losses = losses * (weight.clamp(max=3) if "truncate" in spec.correction else weight * (weight <= 3))
+    if spec.placement == "loss":
+        name = spec.estimator or "k3"
+        weight = (ratio if name == "k3" else ratio.detach()) if spec.bias_correction else 1
+        losses = losses + beta * weight * estimate(name, new - row["ref"])
+    return losses - spec.entropy * entropy
+
+
+def critic_losses(spec, row, critic):
+    now, before, returns = values_of(critic, row), *(torch.tensor(row[key]).double() for key in ("values", "returns"))
+    near = before + (now - before).clamp(-spec.value_clip, spec.value_clip)
+    return spec.vf_coef * 0.5 * torch.max((now - returns) ** 2, (near - returns) ** 2)
+
+
+@torch.no_grad()
+def descend(model, rate, max_norm):
+    parameters = [p for p in model.parameters() if p.grad is not None]
+    norm = math.sqrt(sum(float(p.grad.square().sum()) for p in parameters))
+    for parameter in parameters:
+        parameter -= rate * min(1.0, max_norm / (norm + 1e-6)) * parameter.grad
+        parameter.grad = None
+
+
+def update(spec, rows, policy, critic, beta, step):
+    rows = [row for row in rows if row["live"]]
+    tokens = sum(len(row["live"]) for row in rows)
+    for row in rows:
+        divisor = {"sequence": len(row["live"]) * len(rows), "token": tokens, "constant": len(rows) * LIMIT}
+        if step >= spec.warmup:
+            (policy_losses(spec, row, policy, beta).sum() / divisor[spec.aggregation]).backward()
+        if critic and row["score"] is not None:
+            (critic_losses(spec, row, critic).sum() / divisor[spec.aggregation]).backward()
+    descend(policy, spec.rate, spec.max_norm)
+    if critic:
+        descend(critic, spec.value_rate, spec.max_norm)
+
+
+def train(spec, script, policy, critic=None, starts=None):
+    """Returns trained float64 copies of both models. `starts` is each rollout's first prompt, which refill moves."""
+    policy = copy.deepcopy(policy).double().eval()
+    reference, critic = copy.deepcopy(policy), critic and copy.deepcopy(critic).double().eval()
+    beta, step, rollout = spec.beta, 0, 0
+    while step < spec.steps:
+        groups = draw_groups(spec, script, starts[rollout] if starts else rollout * spec.prompts)
+        rows = [row for group in groups for row in group]
+        for row in rows:
+            prepare(spec, row, policy, reference, critic, beta)
+        token_advantages(spec, rows) if spec.advantage in ("batch", "gae") else group_advantages(spec, groups)
+        size, longer = divmod(len(rows), spec.parts)
+        edges = [part * size + min(part, longer) for part in range(spec.parts + 1)]
+        for part in (list(range(spec.parts)) * spec.passes)[: spec.steps - step]:
+            update(spec, rows[edges[part] : edges[part + 1]], policy, critic, beta, step)
+            step += 1
+        if spec.kl_target:
+            sums = [float((row["old"] - row["ref"]).sum()) for row in rows if row["live"]]
+            beta *= 1 + min(max(mean(sums) / spec.kl_target - 1, -0.2), 0.2) * len(sums) / spec.kl_horizon
+        rollout += 1
+    return policy, critic
