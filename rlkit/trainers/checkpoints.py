@@ -86,3 +86,7 @@ def check_resumable(folder: Path, layout: dict[str, int]) -> None:
             "layout. Launch it that way again. Or convert it to a new run, with a fresh optimizer and these weights as "
             f"the reference: it holds whole weights, so pass `--model_name_or_path {folder}` and a new `--output_dir`."
         )
+
+
+def step_of(folder: Path) -> int:
+    return json.loads((folder / "trainer_state.json").read_text())["global_step"]

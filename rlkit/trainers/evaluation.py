@@ -49,7 +49,9 @@ def evaluate_prompts(trainer: TRLBase, judge: Judge, dataset: Iterable[dict[str,
         # Any machine that can sample a rollout can sample this many rows at once.
         rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
         step = max(1, rows // size)
-        return [row for at in range(0, len(prompts), step) for row in drawer.draw(prompts[at : at + step], size, greedy)]
+        return [
+            row for at in range(0, len(prompts), step) for row in drawer.draw(prompts[at : at + step], size, greedy)
+        ]
 
     with own_randomness(args.seed), evaluating(trainer.model):
         sampled = complete(samples, greedy=False)

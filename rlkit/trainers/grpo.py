@@ -15,6 +15,7 @@ from rlkit.policy.batch import Batch
 from rlkit.policy.modes import train_without_dropout
 from rlkit.policy.scoring import accept_routines
 from rlkit.trainers import checkpoints, reference
+from rlkit.trainers.arguments import check_dataset, resolve_args
 from rlkit.trainers.batching import MicroBatch, micro_batches
 from rlkit.trainers.config import GRPOConfig
 from rlkit.trainers.credit import assign_credit, shaped_rewards
@@ -28,7 +29,6 @@ from rlkit.trainers.loss import policy_loss
 from rlkit.trainers.paths import choose_scorer
 from rlkit.trainers.rollout import Rollout, Row
 from rlkit.trainers.sampler import Sampler
-from rlkit.trainers.arguments import check_dataset, resolve_args
 from rlkit.trainers.stream import PromptStream
 from rlkit.trainers.summaries import describe_groups, describe_rows
 from rlkit.trainers.tally import Tally
@@ -246,11 +246,16 @@ class GRPOTrainer(TRLBase):
 
         if (self.state.global_step + 1) % args.updates_per_rollout == 0:
             self.rollout = None
-            if args.zero_variance == "refill" and self._epochs_used_up():
+            if self._epochs_used_up():
                 self.control.should_training_stop = self.control.should_log = True
                 self.control.should_save = args.save_strategy != "no"
 
+    def is_done(self) -> bool:
+        return super().is_done() or (self.rollout is None and self._epochs_used_up())
+
     def _epochs_used_up(self) -> bool:
+        if self.args.zero_variance != "refill":
+            return False
         unused = (math.ceil(self.args.num_train_epochs) - self.args.num_train_epochs) * (self.stream.epoch_size or 0)
         left = self._prompts_left()
         return left < self.args.prompts_per_rollout or left <= unused

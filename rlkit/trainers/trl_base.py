@@ -1,5 +1,6 @@
 """Everything that uses a private name of TRL or transformers' Trainer. `tests/trainers/test_trl_names.py` pins them."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from rlkit.trainers.config import GRPOConfig
 from rlkit.trainers.guards import guard_gradients
 from rlkit.trainers.launch import zero_stage
 from rlkit.trainers.loading import load_options
+from rlkit.trainers.privacy import without_secrets
 from rlkit.trainers.rollout import Row, ending
 from rlkit.trainers.sampler import Sampler
 
@@ -149,6 +151,15 @@ class TRLBase(trl.GRPOTrainer):
             guard_gradients(self.optimizer, "policy")
         return prepared
 
+    def is_done(self) -> bool:
+        return self.state.global_step >= self.state.max_steps
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.is_done():  # resumed from the last step's checkpoint, where transformers would take one step more
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     # Logging
 
     def record(self, metrics: dict[str, float], totals: dict[str, float]) -> None:
@@ -233,14 +244,9 @@ class TRLBase(trl.GRPOTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         # transformers pickles the arguments beside the weights.
-        args = self.args
-        saved = args.hub_token, args.model_init_kwargs
-        args.hub_token, args.model_init_kwargs = None, without_token(args.model_init_kwargs)
+        args, self.args = self.args, copy.copy(self.args)
+        vars(self.args).update(without_secrets(vars(args)), hub_token=None)
         try:
             super()._save(output_dir, state_dict)
         finally:
-            args.hub_token, args.model_init_kwargs = saved
-
-
-def without_token(options: dict[str, Any] | None) -> dict[str, Any] | None:
-    return options and {key: value for key, value in options.items() if key not in ("token", "use_auth_token")}
+            self.args = args

@@ -1,0 +1,39 @@
+"""`rlkit check`"""
+
+from argparse import Namespace
+
+from rlkit.files import to_json
+from rlkit.runs.preparation import encode, missing_packages, prepare
+from rlkit.runs.recipe import load_recipe
+from rlkit.terminal import excerpt, note, say, show_table
+
+ALWAYS_SHOWN = """algorithm loss_aggregation zero_variance kl_placement kl_estimator beta advantage scale_rewards
+    surrogate epsilon epsilon_high num_generations steps_per_generation num_iterations max_completion_length
+    learning_rate dtype bf16 output_dir""".split()  # noqa: SIM905
+
+
+def run(options: Namespace) -> int:
+    recipe = load_recipe(options.recipe, [options.overrides])
+    prepared = prepare(recipe)
+    prompts, args = prepared.prompts, recipe.args
+    for message in recipe.notes + prompts.notes + missing_packages(recipe):
+        note(message)
+    if options.json:
+        held_out = prompts.heldout.to_list() if prompts.heldout else []
+        print(to_json({"settings": recipe.settings, "train": prompts.train.to_list(), "eval": held_out}))
+        return 0
+
+    keys = [key for key in dict.fromkeys([*recipe.places, *ALWAYS_SHOWN]) if key in recipe.settings]
+    show_table(["setting", "value"], [(key, excerpt(str(recipe.settings[key]))) for key in keys])
+    say(
+        f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. On one process, a "
+        f"rollout is {args.prompts_per_rollout} x {args.num_generations} completions and feeds "
+        f"{args.updates_per_rollout} update(s).\nThe first prompts, as the model sees them:"
+    )
+    for row in prompts.train.take(min(3, len(prompts.train))):
+        [ids] = encode([row["prompt"]], prepared.tokenizer, recipe)
+        say(f'\n  "{excerpt(prepared.tokenizer.decode(ids), 600)}" ({len(ids)} tokens)')
+        if "solution" in row:
+            say(f"  solution: {excerpt(str(row['solution']))}", "dim")
+    say("\nThe recipe is valid.", "bold")
+    return 0

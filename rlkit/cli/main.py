@@ -1,0 +1,51 @@
+"""The `rlkit` command."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from rlkit.cli.parser import build_parser
+from rlkit.errors import InputError, NonFiniteError
+from rlkit.terminal import is_main_process, printable
+
+# How long a process other than the main one leaves it to that one to report an error that they probably share.
+GRACE_SECONDS = 10
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    parser.add_argument("--version", action="version", version=f"rlkit {version('rlkit-trl')}")
+    options, extra = parser.parse_known_args(arguments)
+    if extra and not options.takes_overrides:
+        parser.error(f"unrecognized arguments: {printable(' '.join(extra))}")
+    try:
+        return _run(options, extra)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except NonFiniteError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _run(options: argparse.Namespace, extra: list[str]) -> int:
+    from rlkit.cli.quiet import tidy_output
+    from rlkit.runs.overrides import parse_overrides
+
+    options.overrides = parse_overrides(extra)
+    with tidy_output():
+        return import_module(f"rlkit.cli.{options.command}").run(options)
+
+
+def _fail(message: str, status: int) -> int:
+    if not is_main_process():
+        time.sleep(GRACE_SECONDS)
+    print(f"Error: {printable(message)}", file=sys.stderr, flush=True)
+    return status

@@ -1,0 +1,1 @@
+"""A recipe, its run folder, and training and evaluating it."""

@@ -1,0 +1,87 @@
+"""What can be learnt about a recipe's models without loading their weights."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model
+from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from trl import get_peft_config
+
+from rlkit.errors import InputError
+from rlkit.policy.sharding import unsharded_loading
+from rlkit.runs.recipe import Recipe
+from rlkit.trainers.loading import adapter_base
+
+
+def _fetch(load: Callable[..., Any], key: str, name: str, recipe: Recipe) -> Any:
+    options = {"trust_remote_code": recipe.args.trust_remote_code}
+    if key == "model_name_or_path":
+        options |= {
+            "revision": recipe.model.model_revision,
+            "token": (recipe.args.model_init_kwargs or {}).get("token"),
+        }
+    try:
+        return load(name, **options)
+    except Exception as error:  # the Hub client and each tokenizer raise kinds of their own
+        if Path(name).is_dir():
+            cause = f"that folder holds no usable model ({str(error).splitlines()[0]})"
+        else:
+            cause = "it is no folder, and the Hub has no model of that name that this machine can reach"
+        raise InputError(
+            f"`{key}`: cannot load `{name}`: {cause}. Check the spelling; for a private model, run `hf auth login`."
+        ) from error
+
+
+def read_config(key: str, name: str, recipe: Recipe) -> PreTrainedConfig:
+    return _fetch(AutoConfig.from_pretrained, key, adapter_base(name) or name, recipe)
+
+
+def check_has_weights(key: str, name: str) -> None:
+    folder = Path(name)
+    if folder.is_dir() and not any(any(folder.glob(kind)) for kind in ("*.safetensors", "*model*.bin")):
+        raise InputError(f"`{key}`: {name} holds no weights. Name a folder that `save_pretrained` wrote.")
+
+
+def read_policy_config(recipe: Recipe) -> PreTrainedConfig:
+    name = recipe.model.model_name_or_path
+    config = read_config("model_name_or_path", name, recipe)
+    classifier = any(kind.endswith(("Classification", "MaskedLM")) for kind in config.architectures or [])
+    if classifier or (type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map")):
+        raise InputError(f"`model_name_or_path`: `{name}` is not a causal language model, so it cannot be the policy.")
+    return config
+
+
+def read_tokenizer(recipe: Recipe) -> Any:
+    name = recipe.model.model_name_or_path
+    if (base := adapter_base(name)) and not (Path(name) / "tokenizer_config.json").exists():
+        name = base
+    tokenizer = _fetch(AutoTokenizer.from_pretrained, "model_name_or_path", name, recipe)
+    tokenizer.padding_side = "left"
+    tokenizer.chat_template = recipe.run.chat_template or tokenizer.chat_template
+    return tokenizer
+
+
+def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
+    """The policy with its adapter, with shapes but no weights."""
+    name = recipe.model.model_name_or_path
+    with torch.device("meta"), unsharded_loading():
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.args.trust_remote_code)
+        lora = PeftConfig.from_pretrained(name) if adapter_base(name) else get_peft_config(recipe.model)
+        if lora is None:
+            return model
+        lora.inference_mode = False
+        try:
+            return get_peft_model(model, lora)
+        except ValueError as error:
+            layers = {name.split(".")[-1] for name, module in model.base_model.named_modules() if _is_linear(module)}
+            raise InputError(
+                f"`lora_target_modules` does not fit this model: {str(error).splitlines()[0]} "
+                f"Use `all-linear`, or some of: {', '.join(sorted(layers))}."
+            ) from error
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return type(module).__name__ in ("Linear", "Conv1D")

@@ -1,0 +1,170 @@
+"""Check a recipe's models, data and rewards before any weights load, and then build its trainer."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_token
+from jinja2 import TemplateError
+from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from trl import get_peft_config, get_quantization_config
+
+from rlkit.data.prompts import Prompt, Prompts, load_prompts
+from rlkit.errors import InputError
+from rlkit.rewards.models import check_step_model, label_index
+from rlkit.rewards.registry import is_reward_name, missing_arguments, resolve_reward
+from rlkit.runs import models
+from rlkit.runs.recipe import Recipe, located
+from rlkit.terminal import note
+from rlkit.trainers.arguments import check_dataset
+from rlkit.trainers.critic import check_value_model
+from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.judging import check_rewards, is_model, labels_for
+from rlkit.trainers.ppo import PPOTrainer
+from rlkit.trainers.validation import check_choice
+
+
+@dataclass
+class Prepared:
+    recipe: Recipe
+    config: PreTrainedConfig
+    tokenizer: Any
+    prompts: Prompts
+    rewards: list[Callable | str]  # a string names a model
+    step_rewards: list[Callable | str]
+
+
+def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
+    args, run = recipe.args, recipe.run
+    with located(recipe.name, recipe.places):
+        config = models.read_policy_config(recipe)
+        models.check_has_weights("model_name_or_path", recipe.model.model_name_or_path)
+        tokenizer = models.read_tokenizer(recipe)
+        if recipe.model.use_peft:
+            models.skeleton(deepcopy(config), recipe)
+        rewards = [*(run.reward_model_name_or_path or []), *_resolve(run.reward_funcs, recipe)]
+        step_rewards = _resolve(run.step_reward_funcs, recipe)
+        check_rewards(args, rewards, step_rewards)
+        _check_models(recipe, config, rewards, step_rewards)
+        limit = _prompt_limit(recipe, config)
+
+    prompts = load_prompts(recipe.data, lambda batch: [len(ids) > limit for ids in encode(batch, tokenizer, recipe)])
+    with located(recipe.name, recipe.places):
+        _check_columns(prompts.train.column_names, rewards, step_rewards)
+        if to_train:
+            check_dataset(prompts.train, args)
+            if args.eval_strategy != "no" and prompts.heldout is None:
+                raise InputError("`eval_steps` and `eval_strategy` need held-out prompts. Set `eval_dataset_name`.")
+    return Prepared(recipe, config, tokenizer, prompts, rewards, step_rewards)
+
+
+def encode(prompts: list[Prompt], tokenizer: Any, recipe: Recipe) -> list[list[int]]:
+    if isinstance(prompts[0], str):
+        return tokenizer(prompts, verbose=False)["input_ids"]
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{recipe.name}: the prompts are chat messages, and `{recipe.model.model_name_or_path}` has no chat "
+            "template. Use text prompts without `system_prompt` and `use_chat_template`, or set `chat_template`."
+        )
+    options = recipe.args.chat_template_kwargs or {}
+    try:
+        texts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, tokenize=False, **options)
+    except TemplateError as error:
+        raise InputError(f"{recipe.name}: the model's chat template refuses these prompts: {error}") from error
+    return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+    room = context - recipe.args.max_completion_length
+    if room < 1:
+        raise InputError(
+            f"`max_completion_length` leaves no room for a prompt in the model's {context} tokens. Lower it."
+        )
+    return min(room, recipe.run.max_prompt_length or room)
+
+
+def _resolve(names: list[str] | None, recipe: Recipe) -> list[Callable | str]:
+    def one(name: str) -> Callable | str:
+        if not is_reward_name(name) and not name.endswith(".py") and ("/" in name or "-" in name):
+            return name
+        length = recipe.args.max_completion_length
+        return resolve_reward(name, max_completion_length=length, folders=[Path(recipe.name).parent])
+
+    return [one(name) for name in names or []]
+
+
+def _check_models(recipe: Recipe, policy: PreTrainedConfig, rewards: list[Any], step_rewards: list[Any]) -> None:
+    def read(key: str, name: str) -> PreTrainedConfig:
+        config = models.read_config(key, name, recipe)
+        models.check_has_weights(key, name)
+        return config
+
+    names = [reward for reward in rewards if is_model(reward)]
+    for name, label in zip(names, labels_for(recipe.args, len(names)), strict=True):
+        label_index(read("reward_model_name_or_path", name), label)
+    for name in filter(is_model, step_rewards):
+        check_step_model(read("step_reward_funcs", name))
+    if recipe.run.value_model:
+        check_value_model(read("value_model", recipe.run.value_model), policy)
+
+
+def _check_columns(columns: list[str], rewards: list[Any], step_rewards: list[Any]) -> None:
+    for func in (*rewards, *step_rewards):
+        if not is_model(func) and (missing := missing_arguments(func, columns)):
+            fix = "Set `dataset_answer_column`." if "solution" in missing else "Add the column, or rename the argument."
+            raise InputError(
+                f"The reward `{getattr(func, '__name__', func)}` needs `{missing[0]}`, and the data's columns are "
+                f"{', '.join(columns)}. {fix}"
+            )
+
+
+def missing_packages(recipe: Recipe) -> list[str]:
+    """A sentence for each setting that needs something this machine lacks."""
+    args, missing = recipe.args, []
+    if args.use_vllm and not find_spec("vllm"):
+        missing.append("`use_vllm` needs the `vllm` extra: install it, or pass `--use_vllm false`.")
+    for tracker in args.report_to:
+        check_choice("report_to", tracker, [*INTEGRATION_TO_CALLBACK, "none"])
+        if tracker not in get_available_reporting_integrations():
+            missing.append(f"`report_to` needs {tracker}: install it, or pass `--report_to none`.")
+    if (recipe.model.load_in_4bit or recipe.model.load_in_8bit) and not find_spec("bitsandbytes"):
+        missing.append("`load_in_4bit` and `load_in_8bit` need bitsandbytes: install it, or set them to false.")
+    if args.push_to_hub and not (args.hub_token or get_token()):
+        missing.append("`push_to_hub` needs a login: run `hf auth login`, or pass `--push_to_hub false`.")
+    return missing
+
+
+def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRPOTrainer:
+    recipe = prepared.recipe
+    args, model = recipe.args, recipe.model
+    with located(recipe.name, recipe.places):
+        if missing := missing_packages(recipe):
+            raise InputError(" ".join(missing))
+    attention = model.attn_implementation
+    if args.use_cpu and "flash" in (attention or ""):
+        note(f"`attn_implementation: {attention}` has no effect on a CPU.")
+        attention = None
+    options = {"revision": model.model_revision, "attn_implementation": attention, "dtype": model.dtype}
+    args.model_init_kwargs = {key: value for key, value in options.items() if value} | (args.model_init_kwargs or {})
+
+    trainer = (PPOTrainer if args.has_critic else GRPOTrainer)(
+        model.model_name_or_path,
+        prepared.rewards,
+        args,
+        train_dataset=prepared.prompts.train,
+        eval_dataset=prepared.prompts.heldout,
+        processing_class=prepared.tokenizer,
+        callbacks=callbacks,
+        quantization_config=get_quantization_config(model),
+        peft_config=get_peft_config(model),
+        step_reward_funcs=prepared.step_rewards,
+        **({"value_model": recipe.run.value_model} if args.has_critic else {}),
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    return trainer

@@ -1,0 +1,158 @@
+"""A recipe: one flat YAML file and its overrides, resolved into every setting of a run."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from trl import ModelConfig
+
+from rlkit.data.settings import DataSettings
+from rlkit.errors import InputError, nearest
+from rlkit.runs.bundled import locate
+from rlkit.runs.keys import FIELDS, convert, takes_null
+from rlkit.runs.settings import RunSettings
+from rlkit.runs.spellings import RENAMED, Layer, merge, translate
+from rlkit.runs.yaml_file import read_mapping
+from rlkit.trainers.config import GRPOConfig
+from rlkit.trainers.ppo_config import PPOConfig
+from rlkit.trainers.privacy import SECRET_KEYS, without_secrets
+from rlkit.trainers.refusals import REFUSED
+
+PATH_KEYS = (
+    "model_name_or_path",
+    "dataset_name",
+    "eval_dataset_name",
+    "reward_funcs",
+    "reward_model_name_or_path",
+    "step_reward_funcs",
+    "value_model",
+)
+CRITIC_KEYS = {"value_model", *(f.name for f in fields(PPOConfig))} - {f.name for f in fields(GRPOConfig)}
+# Left out of a saved recipe: other spellings of a saved key, what only this launch knows, and what is refused anyway.
+_UNSAVED = {
+    *RENAMED,
+    *REFUSED,
+    *SECRET_KEYS,
+    *("loss_type", "generation_batch_size", "num_mini_batches", "total_episodes"),
+    *("local_rank", "resume_from_checkpoint"),
+}
+
+
+@dataclass
+class Recipe:
+    name: str
+    model: ModelConfig
+    data: DataSettings
+    run: RunSettings
+    args: GRPOConfig
+    settings: dict[str, Any]  # all of the above as plain values, without secrets
+    places: dict[str, str]  # where each key that was given stands
+    notes: list[str]
+
+
+@contextmanager
+def located(name: str, places: dict[str, str]) -> Iterator[None]:
+    """Put in front of an error the place of the first key that it names."""
+    try:
+        yield
+    except InputError as error:
+        named = [places[key] for key in re.findall(r"`(\w+)[`:]", str(error)) if key in places]
+        raise type(error)(f"{named[0] if named else name}: {error}") from error
+
+
+def load_recipe(source: str | Path, layers: Sequence[Layer] = ()) -> Recipe:
+    """`source` is a path or a bundled name, and each of `layers` goes over what came before."""
+    path = locate(str(source))
+    notes: list[str] = []
+    entries = merge([translate(layer, notes) for layer in (read_mapping(path), *layers)])
+    _apply_environment(entries)
+    for key, entry in entries.items():
+        if key not in FIELDS:
+            hint = nearest(key, FIELDS.keys() - REFUSED.keys()) or " docs/recipes.md lists the keys."
+            raise InputError(f"{entry.place}: unknown key `{key}`.{hint}")
+    values = {key: convert(key, entry) for key, entry in entries.items()}
+    values = {key: value for key, value in values.items() if value is not None or takes_null(key)}
+    for key in PATH_KEYS:
+        if values.get(key):
+            values[key] = _absolute(values[key], path.parent)
+    places = {key: entry.place for key, entry in entries.items()}
+    with located(str(path), places):
+        return _resolve(path, _with_defaults(values, path.stem), places, notes)
+
+
+def _apply_environment(entries: Layer) -> None:
+    """TRL's `env` block. It often holds secrets, so it is never saved."""
+    if entry := entries.pop("env", None):
+        if not isinstance(entry.children, dict):
+            raise InputError(f"{entry.place}: `env` takes a mapping of environment variables.")
+        os.environ.update({name: child.text or "" for name, child in entry.children.items()})
+
+
+def _absolute(value: Any, folder: Path) -> Any:
+    """Names of files become absolute, looked for in the current directory and then beside the recipe."""
+    if isinstance(value, list):
+        return [_absolute(item, folder) for item in value]
+    file, function = value.rsplit(":", 1) if ".py:" in value else (value, None)
+    for base in (Path(), folder):
+        found = base / os.path.expanduser(file)
+        if os.path.exists(found):
+            return os.path.abspath(found) + (f":{function}" if function else "")
+    return value
+
+
+def _with_defaults(values: dict[str, Any], name: str) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"output_dir": f"outputs/{name}", "logging_steps": 1}
+    if values.get("eval_steps"):
+        defaults["eval_strategy"] = "steps"
+    if len(values.get("reward_model_name_or_path") or []) > 1:
+        defaults["reward_ensemble"] = "mean"
+    return defaults | {key: value for key, value in values.items() if value is not None or key not in defaults}
+
+
+def _resolve(path: Path, values: dict[str, Any], places: dict[str, str], notes: list[str]) -> Recipe:
+    def build(section: Any) -> Any:
+        try:
+            return section(**{field.name: values[field.name] for field in fields(section) if field.name in values})
+        except InputError:
+            raise
+        except (ValueError, TypeError, ImportError, OSError) as error:  # TRL's and transformers' own checks
+            raise InputError(str(error)) from error
+
+    if not values.get("model_name_or_path"):
+        raise InputError("`model_name_or_path` is missing. Name a model on the Hub, or a folder.")
+    ppo = values.get("algorithm") == "ppo" or (values.get("advantage") == "gae" and "algorithm" not in values)
+    if not ppo:
+        for key in values.keys() & {"num_mini_batches", "total_episodes"}:
+            raise InputError(f"`{key}` needs `algorithm: ppo`. Use `steps_per_generation` and `max_steps` instead.")
+        if idle := [f"`{key}`" for key in sorted(values.keys() & CRITIC_KEYS) if values.pop(key) is not None]:
+            notes.append(f"Without `algorithm: ppo` there is no critic, so no effect from {', '.join(idle)}.")
+    if not values.get("use_peft") and (idle := [f"`{key}`" for key in values if key in _chosen_lora_keys(values)]):
+        notes.append(f"Without `use_peft: true` every weight is trained, so no effect from {', '.join(idle)}.")
+
+    args = build(PPOConfig if ppo else GRPOConfig)
+    values.setdefault("dtype", "bfloat16" if args.bf16 and values.get("use_peft") else "float32")
+    model, data, run = build(ModelConfig), build(DataSettings), build(RunSettings)
+    data.check()
+    settings = {
+        field.name: _plain(without_secrets(getattr(section, field.name)))
+        for section in (model, data, run, args)
+        for field in fields(section)
+        if field.name in FIELDS and field.name not in _UNSAVED
+    }
+    settings["accelerator_config"] = values.get("accelerator_config")
+    return Recipe(str(path), model, data, run, args, settings, places, notes)
+
+
+def _chosen_lora_keys(values: dict[str, Any]) -> set[str]:
+    return {key for key, value in values.items() if key.startswith("lora_") and value != FIELDS[key].default}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.value if isinstance(value, Enum) else value

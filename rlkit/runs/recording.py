@@ -1,0 +1,71 @@
+"""Write metrics.jsonl and rollouts.jsonl while a run trains."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from rlkit.files import append_lines, read_lines, write_lines
+from rlkit.rewards.text import text_of
+from rlkit.runs.folder import RunFolder
+from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.rollout import Row
+
+ROWS_PER_ROLLOUT = 32
+MAX_CHARACTERS = 4000
+MAX_ROLLOUT_BYTES = 8 << 20
+
+
+def shortened(text: str) -> str:
+    half = MAX_CHARACTERS // 2
+    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def row_record(row: Row) -> dict[str, Any]:
+    return {
+        "prompt": shortened(text_of(row.prompt)),
+        "completion": shortened(text_of(row.completion)),
+        "reward": row.reward,
+        "rewards": row.scores,
+    }
+
+
+class Recorder(TrainerCallback):
+    """Add it on the main process only. A step's training and evaluation metrics share one line."""
+
+    def __init__(self, trainer: GRPOTrainer, folder: RunFolder) -> None:
+        self.trainer, self.folder = trainer, folder
+        self._seconds_before, self._start = 0.0, time.monotonic()
+        self._last_step = -1
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if records := self.folder.log("metrics"):
+            self._seconds_before, self._last_step = records[-1]["seconds"], records[-1]["step"]
+        self._start = time.monotonic()
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self.trainer.collected:
+            self._record_rollout(self.trainer.collected.sampled, state.global_step)
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
+        if "train_runtime" in logs:  # transformers' closing summary
+            return
+        path = self.folder.path / "metrics.jsonl"
+        record = {"step": state.global_step, "seconds": self._seconds_before + time.monotonic() - self._start, **logs}
+        if state.global_step == self._last_step:
+            *earlier, last = read_lines(path)
+            write_lines(path, [*earlier, last | record])
+        else:
+            append_lines(path, [record])
+        self._last_step = state.global_step
+
+    def _record_rollout(self, rows: Sequence[Row], step: int) -> None:
+        path, group = self.folder.path / "rollouts.jsonl", self.trainer.args.num_generations
+        rows = rows[: max(1, ROWS_PER_ROLLOUT // group) * group]
+        extra = [{"group": row.position, "advantage": row.advantage, "length": len(row.completion_ids)} for row in rows]
+        append_lines(path, [{"step": step, **row_record(row), **more} for row, more in zip(rows, extra, strict=True)])
+        if path.stat().st_size > MAX_ROLLOUT_BYTES:
+            records = read_lines(path)
+            kept = set(sorted({record["step"] for record in records})[::2])
+            write_lines(path, [record for record in records if record["step"] in kept])

@@ -1,0 +1,61 @@
+"""Held-out scores before and after training: eval.json, and the closing summary."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from rlkit.runs.folder import RunFolder
+from rlkit.runs.recording import row_record
+from rlkit.terminal import excerpt, say, show_table
+from rlkit.trainers.grpo import GRPOTrainer
+
+EXAMPLES = 8
+
+
+def score_held_out(trainer: GRPOTrainer) -> dict[str, Any]:
+    """One side of eval.json. Every process must call this."""
+    evaluation = trainer.evaluate_prompts(trainer.eval_dataset)
+    metrics = evaluation.metrics
+    answers = evaluation.greedy or evaluation.sampled[:: len(evaluation.sampled) // len(evaluation.examples)]
+    pairs = zip(answers[:EXAMPLES], evaluation.examples, strict=False)
+    return {
+        **{name: metrics[name] for name in ("n", "reward", "accuracy") if name in metrics},
+        "rewards": {name: metrics[f"rewards/{name}/mean"] for name in answers[0].scores},
+        "length": metrics["completions/mean_length"],
+        "examples": [row_record(row) | {"solution": example.get("solution")} for row, example in pairs],
+    }
+
+
+class ScoreBefore(TrainerCallback):
+    """Scores once training has begun, when the model has its final device and precision."""
+
+    def __init__(self, trainer: GRPOTrainer, folder: RunFolder) -> None:
+        self.trainer, self.folder = trainer, folder
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if state.global_step == 0:
+            say(f"Scoring {len(self.trainer.eval_dataset)} held-out prompts before training.")
+            before = score_held_out(self.trainer)
+            if state.is_world_process_zero:
+                self.folder.save_evaluation({"before": before})
+
+
+def show_scores(evaluation: dict[str, Any]) -> None:
+    sides = {name: evaluation[name] for name in ("before", "after") if name in evaluation}
+    last = evaluation["after"]
+
+    def row(title: str, form: str, *path: str) -> list[str]:
+        values = [side[path[0]][path[1]] if path[1:] else side[path[0]] for side in sides.values()]
+        return [title, *("-" if value is None else form.format(value) for value in values)]
+
+    rows = [row("greedy accuracy", "{:.1%}", "accuracy")] if "accuracy" in last else []
+    rows.append(row("reward of samples", "{:.3f}", "reward"))
+    rows += [row(f"  {name}", "{:.3f}", "rewards", name) for name in last["rewards"] if len(last["rewards"]) > 1]
+    rows.append(row("length in tokens", "{:.1f}", "length"))
+    say()
+    show_table([f"{last['n']} held-out prompts", *sides], rows)
+    for index, example in enumerate(last["examples"][:3]):
+        say(f"\n{excerpt(example['prompt'])}", "dim")
+        for name, side in sides.items():
+            say(f"  {name + ':':7} {excerpt(side['examples'][index]['completion'])}")
+    say()

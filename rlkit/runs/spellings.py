@@ -1,0 +1,100 @@
+"""Keys of older TRL and open-r1 recipes, and keys that are other ways to set the same thing."""
+
+from dataclasses import replace
+
+from rlkit.errors import InputError
+from rlkit.runs.keys import convert
+from rlkit.runs.yaml_file import Entry
+from rlkit.trainers.presets import LOSS_TYPES, PPO_SPELLINGS
+
+Layer = dict[str, Entry]
+
+RENAMED = PPO_SPELLINGS | {
+    "torch_dtype": "dtype",
+    "warmup_ratio": "warmup_steps",  # which reads a value under 1 as a share
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "evaluation_strategy": "eval_strategy",
+    "no_cuda": "use_cpu",
+    "dataset_config_name": "dataset_config",
+    "hub_model_revision": "hub_revision",
+    "vllm_max_model_len": "vllm_max_model_length",
+    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
+    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
+    "sft_model_path": "model_name_or_path",
+    "reward_model_path": "reward_model_name_or_path",
+}
+
+NO_EFFECT = {
+    "overwrite_output_dir": "the same command resumes a run, and `--overwrite` replaces it",
+    "vllm_device": "vLLM shares the training GPUs, or runs as a server",
+    "vllm_dtype": "vLLM takes the model's",
+    "vllm_enable_prefix_caching": "vLLM decides",
+    "use_liger_kernel": "rlkit scores through TRL's fused head",
+    "use_liger_loss": "rlkit scores through TRL's fused head",
+    "ignore_bias_buffers": "no supported model needs it",
+    "dataset_num_proc": "data is read in one process",
+    "preprocessing_num_workers": "data is read in one process",
+    "local_rollout_forward_batch_size": "scoring uses `per_device_train_batch_size`",
+    "num_sample_generations": "samples are in rollouts.jsonl",
+    "logging_dir": "trackers choose their own folder",
+    "save_safetensors": "weights are always safetensors",
+    "wandb_log_unique_prompts": "see `log_unique_prompts`",
+    "wandb_entity": "set WANDB_ENTITY",
+    "wandb_project": "set WANDB_PROJECT",
+    "wandb_run_group": "set WANDB_RUN_GROUP",
+    "benchmarks": "see `rlkit eval`",
+    "callbacks": "pass callbacks in Python",
+    "overwrite_hub_revision": "see `hub_revision`",
+    "push_to_hub_revision": "see `hub_revision`",
+}
+
+# Setting a key in a later layer clears these from the earlier ones.
+DISPLACES = {
+    "task": ["dataset_name", "dataset_config", "datasets"],
+    "dataset_name": ["task", "datasets"],
+    "eval_dataset_name": ["test_split_size"],
+    "test_split_size": ["eval_dataset_name"],
+    "steps_per_generation": ["generation_batch_size"],
+    "generation_batch_size": ["steps_per_generation"],
+    "max_steps": ["total_episodes"],
+    "total_episodes": ["max_steps"],
+    "num_train_epochs": ["max_steps", "total_episodes"],
+}
+
+
+def translate(layer: Layer, notes: list[str]) -> Layer:
+    """The layer in today's keys."""
+    result: Layer = {}
+    given: dict[str, str] = {}
+    renamed = []
+    for key, entry in layer.items():
+        if key in NO_EFFECT:
+            notes.append(f"`{key}` has no effect: {NO_EFFECT[key]}.")
+            continue
+        if key == "scale_rewards" and isinstance(entry.value, bool):
+            entry = replace(entry, text="group" if entry.value else "none")
+        meanings = {RENAMED.get(key, key): entry}
+        if key == "loss_type" and entry.value is not None:
+            meanings = {name: Entry(word, entry.place, word) for name, word in LOSS_TYPES[convert(key, entry)].items()}
+        elif key in RENAMED:
+            renamed.append(f"`{key}` as `{RENAMED[key]}`")
+        for name, meaning in meanings.items():
+            if name in result and result[name].value != meaning.value:
+                raise InputError(
+                    f"{entry.place}: `{key}` sets `{name}` to {meaning.value}, which disagrees with `{given[name]}` "
+                    f"({result[name].place}). Keep one."
+                )
+            result[name], given[name] = meaning, key
+    if renamed:
+        notes.append(f"Read {', '.join(renamed)}.")
+    return result
+
+
+def merge(layers: list[Layer]) -> Layer:
+    """Later layers win, over every spelling."""
+    merged: Layer = {}
+    for layer in layers:
+        displaced = {other for key, entry in layer.items() if entry.value for other in DISPLACES.get(key, [])}
+        merged = {key: entry for key, entry in merged.items() if key not in displaced} | layer
+    return merged

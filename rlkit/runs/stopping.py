@@ -1,0 +1,40 @@
+"""Stop at the end of an optimizer step, with a checkpoint, when asked to."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from rlkit.terminal import is_main_process
+
+
+class Stopper(TrainerCallback):
+    def __init__(self) -> None:
+        self._received = 0
+        self.signal = 0  # the one that stopped the run, the same on every process
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        previous = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, _: Any) -> None:
+        self._received = number
+        # The second signal gets the default action, which unlike a handler does not wait for torch to return.
+        for either in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(either, signal.SIG_DFL)
+        if is_main_process():
+            os.write(2, b"\nSaving after this step. A second signal stops at once.\n")
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.signal = max(gather_object([self._received]))
+        if self.signal:
+            control.should_save = control.should_training_stop = True
