@@ -28,6 +28,9 @@ def run(options: Namespace) -> int:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
+        code = source.with_suffix(".py")  # the recipe's own reward function
+        if code.exists() and not (target.parent / code.name).exists():
+            shutil.copyfile(code, target.parent / code.name)
     except OSError as error:
         raise InputError(f"{target} cannot be written: {error.strerror}.") from error
     say(f"Copied {options.name} to {target}")

@@ -52,7 +52,9 @@ def _read_eval(name: str, config: str | None, split: str, expected: Collection[s
 
 
 def _task_table(task: str, problems: list[Problem]) -> Table:
-    columns = {"prompt": [item.prompt for item in problems], "solution": [item.solution for item in problems]}
+    columns: dict[str, list] = {"prompt": [item.prompt for item in problems]}
+    if problems[0].solution is not None:
+        columns["solution"] = [item.solution for item in problems]
     return Table(f"task `{task}`", columns, lambda row: f"task `{task}`, row {row + 1}")
 
 

@@ -1,4 +1,4 @@
-"""Generated tasks with checkable answers. To add one, write a function that draws a problem and list it in `TASKS`."""
+"""Generated tasks. To add one, write a function that draws a problem and list it in `TASKS`."""
 
 from collections.abc import Callable, Hashable
 from random import Random
@@ -12,7 +12,7 @@ HELDOUT_ROWS = 1000
 
 class Problem(NamedTuple):
     prompt: str
-    solution: str
+    solution: str | None  # None where a reward model judges
     # Problems with the same key count as one, so a reordered training problem is never held out.
     key: Hashable
 
@@ -40,9 +40,44 @@ def arithmetic(random: Random) -> Problem:
     return Problem(f"{WORKED_EXAMPLES}Question: {question}\n", str(a + other - smaller), key)
 
 
+WHEN = "Last night|Yesterday|On Sunday|Last week|This morning|On Friday|Last month|Today|Over the weekend|In June"
+WHO = "I|we|my sister|my father|our neighbours|my friends|the kids|my wife|my brother|a colleague"
+WHAT = (
+    "watched the film|saw the play|read the novel|tried the restaurant|heard the album|visited the museum|"
+    "played the game|stayed at the hotel|saw the sequel|watched the series|went to the concert|took the tour"
+)
+THEN = ", and it was|, and the whole thing|. It is|. Overall,|, and honestly|. The ending|, which felt|. I think"
+
+
+def reviews(random: Random) -> Problem:
+    """The neutral opening of a review, to be continued. It has no right answer."""
+    when, who, what, then = (random.choice(options.split("|")) for options in (WHEN, WHO, WHAT, THEN))
+    opening = f"{when} {who} {what}{then}"
+    return Problem(opening, None, opening)
+
+
+NOUNS = (
+    "apple baby ball bed bird boat book box boy bread bridge bus cake camera car cat chair church city coat coffee cow "
+    "desk doctor dog door farm fish floor flower forest friend garden girl glass hat hill horse hotel house island key "
+    "king kitchen lake letter map milk money moon mountain park phone piano plane queen rain river road roof school "
+    "sea ship shop snow song star street sun table teacher train tree truck wall water window "
+    "bag bank beach bear bottle clock cup dress egg field fire gate gun knife lamp lion man office paper pen "
+    "picture ring rock room shirt shoe stone tower village woman wolf"
+)
+
+
+def keywords(random: Random) -> Problem:
+    """A story's title and the start of its first sentence. The solution is the title's two nouns."""
+    first, second = random.sample(NOUNS.split(), 2)
+    prompt = f"The story of the {first} and the {second}. One day, the"
+    return Problem(prompt, f"{first} {second}", frozenset((first, second)))
+
+
 TASKS: dict[str, Callable[[Random], Problem]] = {
     "largest": largest,
     "arithmetic": arithmetic,
+    "reviews": reviews,
+    "keywords": keywords,
 }
 
 

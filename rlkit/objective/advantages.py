@@ -1,5 +1,7 @@
 """Advantages, per row from a group's rewards or per token from rewards over time. Pass float64."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ def leave_one_out(rewards: Tensor) -> Tensor:
 
 GROUP_BASELINES = {"group": centre, "leave_one_out": leave_one_out}
 
-SCALES = {
+SCALES: dict[str, Callable[[Tensor], Tensor | float]] = {
     "group": lambda rewards: variance(rewards).sqrt() + STD_FLOOR,
     "batch": lambda rewards: variance(rewards.flatten()).sqrt() + STD_FLOOR,
     "none": lambda rewards: 1.0,

@@ -13,7 +13,7 @@ class AppendingLayer(DynamicLayer):
     """transformers' layer copies all its keys and values at every token; this one once in `GROWTH` tokens."""
 
     def __init__(self, layer: DynamicLayer) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._stores = [layer.keys, layer.values]
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 
-def _effective_weight(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+def _effective_weight(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     """The (outputs, inputs) weight and the bias that the layer computes with; None unless it is plainly linear."""
     if "forward" in vars(layer):
         return None

@@ -11,12 +11,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode for a while."""
-    was_training = model.training
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
     finally:
-        model.train(was_training)
+        for module, training in modes:
+            module.training = training
 
 
 def train_without_dropout(model: nn.Module) -> None:

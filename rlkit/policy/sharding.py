@@ -1,7 +1,8 @@
 """Reach the weights of a model that ZeRO-3 has split across processes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 from torch import nn
 from transformers.integrations import deepspeed as integration
@@ -13,7 +14,8 @@ def is_sharded(module: nn.Module) -> bool:
 
 def gathered(module: nn.Module, to_modify: bool = False) -> AbstractContextManager:
     """Make the module's weights whole for a while. Every process must enter. Does nothing without ZeRO-3."""
-    missing = [p for p in module.parameters() if hasattr(p, "ds_id") and p.ds_status.name != "AVAILABLE"]
+    parameters: Iterable[Any] = module.parameters()
+    missing = [p for p in parameters if hasattr(p, "ds_id") and p.ds_status.name != "AVAILABLE"]
     if not missing:
         return nullcontext()
     import deepspeed

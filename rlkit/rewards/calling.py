@@ -11,8 +11,8 @@ import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cache, partial
-from numbers import Real
 from threading import Thread
 from typing import Any
 
@@ -128,7 +128,7 @@ def _number(value: Any, name: str, label: str) -> float:
         return math.nan
     if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
         value = value.item()
-    if not isinstance(value, Real) or abs(value) > 1e100:  # beyond this, the square in a variance is not finite
+    if not isinstance(value, int | float | Fraction) or abs(value) > 1e100:  # beyond this, the square in a variance is not finite
         raise RewardError(
             f"Reward function `{name}` returned {reprlib.repr(value)} for {label}. "
             "Return a finite number, or None to leave the row unscored."

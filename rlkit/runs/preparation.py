@@ -152,6 +152,7 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
     options = {"revision": model.model_revision, "attn_implementation": attention, "dtype": model.dtype}
     args.model_init_kwargs = {key: value for key, value in options.items() if value} | (args.model_init_kwargs or {})
 
+    critic: dict[str, Any] = {"value_model": recipe.run.value_model} if args.has_critic else {}
     trainer = (PPOTrainer if args.has_critic else GRPOTrainer)(
         model.model_name_or_path,
         prepared.rewards,
@@ -163,7 +164,7 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
         step_reward_funcs=prepared.step_rewards,
-        **({"value_model": recipe.run.value_model} if args.has_critic else {}),
+        **critic,
     )
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)

@@ -83,13 +83,14 @@ def _headline(prepared: Prepared) -> str:
     args, model = prepared.recipe.args, prepared.recipe.model
     processes = f"{args.world_size} process{'es' * (args.world_size > 1)}"
     sharding = f"ZeRO stage {zero_stage(args)}" if args.deepspeed_plugin else "no ZeRO"
+    kl = f"{args.beta:g} in the {args.kl_placement}" if args.beta else "none"
     precision = model.dtype if args.mixed_precision == "no" else args.mixed_precision
     return (
         f"Training {model.model_name_or_path} ({'LoRA' if model.use_peft else 'all weights'}) with "
         f"{args.algorithm or 'GRPO'} on {processes}, {args.device.type}, {precision}, {sharding}.\n"
         f"{len(prepared.prompts.train):,} prompts; a rollout is {args.prompts_per_rollout} x {args.num_generations} "
         f"completions and feeds {args.updates_per_rollout} update(s). Averaging: {args.loss_aggregation}. "
-        f"Flat groups: {args.zero_variance}. KL: {f'{args.beta:g} in the {args.kl_placement}' if args.beta else 'none'}."
+        f"Flat groups: {args.zero_variance}. KL: {kl}."
     )
 
 

@@ -97,7 +97,7 @@ def parse(text: str | bytes, name: str, numbered: bool = True) -> Entry:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and numbered else ""
         raise InputError(
-            f"{name}{line}: not valid YAML: {error.problem}. Indent with spaces, and quote text that holds `: ` or `{{`."
+            f"{name}{line}: not valid YAML: {error.problem}. Indent with spaces, and quote text with `: ` or `{{`."
         ) from error
     except yaml.YAMLError as error:
         raise InputError(f"{name} is not text that YAML can read. Save it as UTF-8.") from error

@@ -150,9 +150,9 @@ class GRPOConfig(trl.GRPOConfig):
         """TRL refuses groups of one, and words its size errors without a fix, so it is shown sizes that always pass."""
         sizes = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
         ours = {key: getattr(self, key) for key in [*sizes, "generation_batch_size"]}
-        vars(self).update(sizes, generation_batch_size=None)
+        self.__dict__.update(sizes, generation_batch_size=None)
         super().__post_init__()
-        vars(self).update(ours)
+        self.__dict__.update(ours)
 
     def _size_rollout(self, parts: int) -> None:
         micro_step = self.per_device_train_batch_size * self.world_size

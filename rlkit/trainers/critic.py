@@ -33,7 +33,7 @@ def check_value_model(config: PreTrainedConfig, policy: PreTrainedConfig) -> Non
         raise InputError(f"`value_model` {config.name_or_path} has {config.num_labels} outputs, and needs one.")
 
 
-def build_critic(source: Any, policy: nn.Module, args: GRPOConfig) -> nn.Module:
+def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
     """From `source`, a name or a model, or else from the policy. With a LoRA policy only an adapter and head train."""
     if source is None and is_sharded(policy):
         critic = _load(policy.config.name_or_path, args)

@@ -76,7 +76,7 @@ class Sharded:
         self.model.load_checkpoint(folder / "critic_state", load_module_strict=False)
 
 
-def export(critic: nn.Module, run: Path, writes: bool) -> None:
+def export(critic: Any, run: Path, writes: bool) -> None:
     """Save the critic whole in `run`/critic, for plain transformers or PEFT to load. Every process must call this."""
     with gathered(critic):
         if writes:

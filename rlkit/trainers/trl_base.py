@@ -42,6 +42,11 @@ class TRLBase(trl.GRPOTrainer):
 
     args: GRPOConfig
     sampler: Sampler
+    control: transformers.TrainerControl
+    eos_token_ids: list[int]
+    num_generations: int
+    num_generations_eval: int
+    _metrics: dict[str, dict[str, list[float]]]
 
     @staticmethod
     @contextmanager
@@ -245,7 +250,7 @@ class TRLBase(trl.GRPOTrainer):
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         # transformers pickles the arguments beside the weights.
         args, self.args = self.args, copy.copy(self.args)
-        vars(self.args).update(without_secrets(vars(args)), hub_token=None)
+        self.args.__dict__.update(without_secrets(vars(args)), hub_token=None)
         try:
             super()._save(output_dir, state_dict)
         finally:

@@ -76,7 +76,7 @@ def test_each_option_with_unscored_rows_and_an_env_mask(tmp_path, settings, spec
     assert_exact(tmp_path, tiny(attention_dropout=0.3), Spec(**TWO_BY_TWO_SPEC | spec), script, **TWO_BY_TWO | settings)
 
 
-@pytest.mark.parametrize(("flat", "advantage"), product(["keep", "drop", "refill"], ["group", "batch"]))
+@pytest.mark.parametrize(("flat", "advantage"), list(product(["keep", "drop", "refill"], ["group", "batch"])))
 def test_an_env_mask_with_the_kl_in_the_reward(tmp_path, flat, advantage):
     spec = Spec("sequence", flat, "reward", beta=0.1, advantage=advantage, kl_target=0.01, kl_horizon=6)
     settings = {"zero_variance": flat, "advantage": advantage, "kl_target": 0.01, "kl_horizon": 6, "beta": 0.1}

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+DATA ?= openai/gsm8k
+BIN := .venv/bin
+# DeepSpeed needs its build tools on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install quickstart test lint gpu-check benchmark
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,deepspeed]'
+	touch $@
+
+quickstart: install
+	$(BIN)/rlkit train quickstart
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU.')"
+	$(BIN)/pytest -m gpu -rs
+
+benchmark: install
+	$(BIN)/python benchmarks/speed.py --data '$(DATA)'

@@ -1,0 +1,22 @@
+# Process rewards: SmolLM2-135M works out two-step sums, and each line is checked. Runs on a CPU.
+model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+use_peft: true
+lora_r: 16
+lora_target_modules: all-linear
+
+task: arithmetic
+reward_funcs: [accuracy]  # true lines alone could be earned with easier sums than the question's
+step_reward_funcs: [arithmetic_steps]
+step_credit: own
+max_completion_length: 29  # two equations and the answer, and no room to invent another question
+temperature: 0.7
+max_eval_samples: 100
+
+algorithm: grpo
+learning_rate: 2e-4
+lr_scheduler_type: constant
+num_generations: 4
+per_device_train_batch_size: 16
+per_device_eval_batch_size: 50
+max_steps: 30
+save_total_limit: 1

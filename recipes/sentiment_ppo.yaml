@@ -1,0 +1,23 @@
+# Make distilgpt2 continue reviews positively, with PPO and a sentiment classifier. A few minutes on a CPU.
+model_name_or_path: distilbert/distilgpt2
+use_peft: true
+lora_r: 16
+lora_target_modules: all-linear
+
+task: reviews
+reward_model_name_or_path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+reward_model_label: POSITIVE
+max_completion_length: 16
+
+algorithm: ppo
+beta: 0.02  # summed over 16 tokens, against a reward between 0 and 1
+learning_rate: 1e-3
+value_learning_rate: 1e-3
+value_warmup_steps: 4  # two rollouts in which only the critic learns
+lr_scheduler_type: constant
+num_generations: 1  # the critic is the baseline
+num_iterations: 2
+per_device_train_batch_size: 16
+per_device_eval_batch_size: 50
+max_steps: 36  # 18 rollouts
+save_total_limit: 1

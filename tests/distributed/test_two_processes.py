@@ -1,0 +1,39 @@
+"""Two real CPU processes under each shipped config give the float64 loop's update, and one process's run."""
+
+import json
+
+import pytest
+import torch
+
+from tests.kit import layouts
+from tests.kit.commands import largest_difference, lines, rlkit
+from tests.kit.exactness import TOLERANCE
+
+STAGES = {"two_cpus": 0, "zero1": 1, "zero2": 2, "zero3": 3}
+
+
+@pytest.mark.parametrize("config", STAGES)
+def test_each_config(tmp_path, config):
+    two, one, stage = tmp_path / "two", tmp_path / "one", STAGES[config]
+    printed = layouts.launch(two, config, **({"use_cpu": True} if torch.cuda.is_available() else {}))
+
+    for name in layouts.CASES:
+        facts = json.loads((two / name / "facts.json").read_text())
+        assert facts["processes"] == 2
+        assert facts["wrapper"] == ("DeepSpeedEngine" if stage else "DistributedDataParallel")
+        assert facts["stages"] == ([stage] * (1 + name.startswith("ppo")) if stage else [])
+        assert max(layouts.errors(two, name)) < TOLERANCE, name
+
+    layouts.make_models(one)
+    for name, recipe in layouts.recipes(one, processes=1).items():
+        assert rlkit("train", recipe) == 0
+        alone, together = one / name / "run", two / name / "run"
+        assert largest_difference(alone, together) < 1e-5
+        for first, second in zip(lines(alone / "metrics.jsonl"), lines(together / "metrics.jsonl"), strict=True):
+            for metric in first.keys() & {"reward", "kl", "entropy", "loss", "sampled_tokens", "eval_reward"}:
+                assert second[metric] == pytest.approx(first[metric], abs=1e-4), metric
+        scores = [json.loads((run / "eval.json").read_text())["after"]["reward"] for run in (alone, together)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+        facts = json.loads((together / "run.json").read_text())
+        assert (facts["num_processes"], facts["zero_stage"]) == (2, stage)
+    assert printed.count("on 2 processes") == printed.count("The model is in") == 2

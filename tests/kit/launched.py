@@ -1,0 +1,33 @@
+"""Runs under `accelerate launch`: carries out the jobs of a JSON file, so that one launch serves many tests."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from rlkit.cli.main import main
+from tests.kit.scripted import Script, logged, make_trainer
+
+
+def train(job):
+    trainer = make_trainer(job["folder"], job["model"], Script(**job["script"]), job["options"], **job["settings"])
+    trainer.train()
+    trainer.save_model()
+    engines = [trainer.model_wrapped, *([trainer.critic.model] if trainer.args.has_critic else [])]
+    facts = {
+        "processes": torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
+        "wrapper": type(trainer.model_wrapped).__name__,
+        "stages": [engine.zero_optimization_stage() for engine in engines if trainer.is_deepspeed_enabled],
+        "starts": sorted({0, *logged(trainer, "sampled_prompts")}),
+    }
+    if trainer.args.should_save:
+        Path(job["folder"], "facts.json").write_text(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        if isinstance(job, list):
+            assert main(job) == 0
+        else:
+            train(job)

@@ -1,0 +1,104 @@
+"""Jobs that every accelerate config must get right, on CPUs and on GPUs."""
+
+import json
+
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
+from transformers import AutoModelForCausalLM
+from transformers import AutoModelForSequenceClassification as Classifier
+
+from tests.kit import oracle
+from tests.kit.commands import command, run, write_recipe
+from tests.kit.models import relative_error, save_tiny, tiny, tokenizer, weights, with_lora
+from tests.kit.oracle import Spec
+from tests.kit.scripted import Script
+
+# With `drop`: the first rollout's live groups are all sampled on process 0, and the second has none.
+LOPSIDED = {"flat": (2, 3, 4, 5, 6, 7, 9)}
+PPO = {"algorithm": "ppo", "num_iterations": 2, "max_steps": 6, "zero_variance": "drop", "max_grad_norm": 0.5}
+PPO_SPEC = Spec("token", "drop", "reward", beta=0.05, advantage="gae", passes=2, steps=6, max_norm=0.5)
+CASES = {
+    "drop": ("llama", LOPSIDED, {"zero_variance": "drop", "beta": 0.1}, Spec("token", "drop", beta=0.1)),
+    # Groups of four span the two processes, and beta adapts.
+    "refill": (
+        "llama",
+        {"unscored": True},
+        {"zero_variance": "refill", "num_generations": 4, "loss_aggregation": "sequence", "kl_placement": "reward"}
+        | {"beta": 0.1, "kl_target": 0.01, "kl_horizon": 6},
+        Spec("sequence", "refill", "reward", beta=0.1, kl_target=0.01, kl_horizon=6, group=4, prompts=3),
+    ),
+    # Refill rounds of an odd number of rows.
+    "lora": ("adapter", {}, {"zero_variance": "refill", "beta": 0.1}, Spec("token", "refill", beta=0.1)),
+    "ppo": ("llama", LOPSIDED, PPO, PPO_SPEC),
+    "ppo_lora": ("adapter", {}, PPO, PPO_SPEC),
+}
+
+
+def make_models(folder):
+    save_tiny(folder / "llama")
+    save_tiny(folder / "classifier", seed=5, auto=Classifier, num_labels=1)
+    with_lora(AutoModelForCausalLM.from_pretrained(folder / "llama")).save_pretrained(folder / "adapter")
+    tokenizer().save_pretrained(folder / "adapter")
+
+
+def recipes(folder, processes):
+    """Runs with real sampling and a reward model, on one global batch."""
+    shared = {
+        "reward_model_name_or_path": str(folder / "classifier"),
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2 // processes,
+        "optim": "sgd",
+        "learning_rate": 0.05,
+        "max_completion_length": 12,
+        "bf16": False,
+    }
+    return {
+        "sampled_dapo": write_recipe(folder / "sampled_dapo", str(folder / "adapter"), algorithm="dapo", **shared),
+        "sampled_ppo": write_recipe(
+            folder / "sampled_ppo", str(folder / "llama"), algorithm="ppo", num_iterations=2, eval_steps=2, **shared
+        ),
+    }
+
+
+def launch(folder, config, processes=2, **extra):
+    """Train every case and recipe in `folder`, in one launch."""
+    make_models(folder)
+    layout = {"per_device_train_batch_size": 6 // processes, "bf16": False} | extra
+    jobs = [
+        {
+            "folder": str(folder / name),
+            "model": str(folder / model),
+            "script": script,
+            "settings": settings | layout,
+            "options": {"value_model": str(folder / "classifier")} if name == "ppo" else {},
+        }
+        for name, (model, script, settings, _) in CASES.items()
+    ]
+    flags = [f"--{key}={value}" for key, value in extra.items()]
+    jobs += [["train", str(recipe), *flags] for recipe in recipes(folder, processes).values()]
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    return run(command(folder / "jobs.json", config=config, module="tests.kit.launched")).stdout
+
+
+def errors(folder, name):
+    """How far the saved policy, and the critic if there is one, are from the float64 loop's."""
+    model, script, _, spec = CASES[name]
+    lora = model == "adapter"
+    policy, critic = with_lora(tiny()) if lora else tiny(), None
+    if name == "ppo":
+        critic = Classifier.from_pretrained(folder / "classifier")
+    elif name == "ppo_lora":
+        critic = tiny(auto=Classifier, num_labels=1)
+        critic.score.weight.data.zero_()
+        critic = with_lora(critic, "SEQ_CLS")
+        critic.load_state_dict(policy.state_dict(), strict=False)
+    starts = json.loads((folder / name / "facts.json").read_text())["starts"]
+    expected = oracle.train(spec, Script(**script), policy, critic, [int(start) for start in starts])
+    saved = [(AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(folder / name)]
+    if critic:
+        loader = AutoPeftModelForSequenceClassification if lora else Classifier
+        saved.append(loader.from_pretrained(folder / name / "critic", num_labels=1))
+
+    def trained(model):
+        return {key: value for key, value in weights(model).items() if "original_module" not in key}
+
+    return [relative_error(*map(trained, models)) for models in zip(saved, expected, (policy, critic), strict=False)]

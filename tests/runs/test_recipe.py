@@ -1,0 +1,141 @@
+"""Reading recipes: YAML's traps, other spellings, overrides and limits."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlkit.errors import InputError
+from rlkit.runs import yaml_file
+from rlkit.runs.bundled import bundled
+from rlkit.runs.overrides import parse_overrides
+from rlkit.runs.recipe import load_recipe
+
+START = "model_name_or_path: some/model\ntask: largest\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *flags):
+        (tmp_path / "my.yaml").write_text(START + text)
+        return load_recipe(tmp_path / "my.yaml", [parse_overrides(flags)])
+
+    return load
+
+
+@pytest.mark.parametrize("name", [name for name in bundled() if not name.startswith("sweeps/")])
+def test_every_bundled_recipe_loads_without_remarks(name):
+    recipe = load_recipe(name)
+    assert recipe.notes == [] and recipe.args.output_dir == f"outputs/{name}"
+    assert not name.startswith("gsm8k_") or recipe.args.algorithm == name.removeprefix("gsm8k_")
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("learning_rate: 1e-6", 1e-6),
+        ("max_steps: 1e3", 1000),
+        ("scale_rewards: none", "none"),
+        ("scale_rewards: false", "none"),
+        ("save_strategy: no", "no"),
+        ("eval_strategy: no", "no"),
+        ("report_to: none", []),
+        ("use_peft: yes", True),
+        ("run_name: 1.10", "1.10"),
+        ("model_revision: 0123e45", "0123e45"),
+        ("system_prompt: no", "no"),
+        ("reward_funcs: accuracy", ["accuracy"]),
+        ("reward_weights: [1, 1e-1]", [1.0, 0.1]),
+        ("chat_template_kwargs: {enable_thinking: false}", {"enable_thinking": False}),
+        ("beta: null", 0.0),
+    ],
+)
+def test_values_arrive_as_meant(load, line, value):
+    assert load(line).settings[line.split(":")[0]] == value
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("zero_varience: drop", "line 3: unknown key `zero_varience`. Did you mean `zero_variance`"),
+        ("zero_variance: refil", "line 3.*Did you mean `refill`"),
+        ("lr_scheduler_type: cosin", "line 3.*Did you mean `cosine`"),
+        ("beta: 0.1\nseed: 1\nbeta: 0.2", "line 5: `beta` is given twice, first at line 3"),
+        ("beta: 0.1\nkl_coef: 0.2", "line 4.*disagrees with `beta`.*line 3"),
+        ("loss_type: grpo\nloss_aggregation: token", "disagrees with `loss_type`"),
+        ("loss_type: sapo", "line 3: `loss_type` cannot be `sapo`"),
+        ("max_steps: 2.5", "takes a whole number"),
+        ("beta: -1", "line 3: `beta` is -1.0"),
+        ("beta: .nan", "takes a number"),
+        ("use_peft: maybe", "takes true or false"),
+        ("num_generations: 3", "line 3.*`per_device_train_batch_size` to 6 or 9, or `num_generations` to 2 or 4 or 8"),
+        ("steps_per_generation: 3\ngradient_accumulation_steps: 2", "span two rollouts"),
+        ("sync_ref_model: true", "line 3: `sync_ref_model: True` is not supported"),
+        ("seed: [1", "line 3: not valid YAML"),
+        ("seed: !!python/object/apply:os.getpid []", "line 3: the tag"),
+        ("seed: " + "[" * 5000, "levels"),
+        ("env: &a {x: *a}", "levels"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases included"),
+        ("#" * 300_000, "larger than 256 KiB"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_mistakes_are_named_with_their_place(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ("kl_coef: 0.3", "--beta 0.1", {"beta": 0.1}),
+        ("dtype: float16", "--torch-dtype=bfloat16", {"dtype": "bfloat16"}),
+        ("loss_type: cispo", "--loss_aggregation constant", {"loss_aggregation": "constant", "surrogate": "cispo"}),
+        ("loss_aggregation: token", "--loss_type grpo", {"loss_aggregation": "sequence"}),
+        ("generation_batch_size: 32", "--steps_per_generation 2", {"steps_per_generation": 2}),
+        ("algorithm: ppo\ntotal_episodes: 800", "--max_steps 3", {"max_steps": 3}),
+        ("", "--dataset_name some/data", {"task": None}),
+        ("", "--use_peft --reward_funcs a b", {"use_peft": True, "reward_funcs": ["a", "b"]}),
+        (
+            "",
+            "--reward_weights [1,-2] --prompt_template {prompt}",
+            {"reward_weights": [1, -2], "prompt_template": "{prompt}"},
+        ),
+    ],
+)
+def test_a_flag_wins_over_every_spelling_in_the_file(load, text, flags, expected):
+    settings = load(text, *flags.split()).settings
+    assert {key: settings[key] for key in expected} == expected
+
+
+def test_older_keys_are_translated_or_named_as_having_no_effect(load):
+    recipe = load(
+        "torch_dtype: bfloat16\nwarmup_ratio: 0.1\ngradient_checkpointing: true\nmax_prompt_length: 512\n"
+        "overwrite_output_dir: true\nvllm_device: auto\nvalue_learning_rate: 1e-4"
+    )
+    assert (recipe.model.dtype, recipe.args.get_warmup_steps(50), recipe.run.max_prompt_length) == ("bfloat16", 5, 512)
+    assert recipe.args.activation_checkpointing
+    for key in ("torch_dtype", "warmup_ratio", "overwrite_output_dir", "vllm_device", "value_learning_rate"):
+        assert sum(f"`{key}`" in line for line in recipe.notes) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "my.yaml").write_bytes((START + "system_prompt: café\n").replace("\n", "\r\n").encode(encoding))
+    assert load_recipe(tmp_path / "my.yaml").data.system_prompt == "café"
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+tricky = st.sampled_from(["1e5", "no", "null", "007", "True", "", "1_0", "12:30", "2020-01-01", "<<", "="])
+
+
+@given(st.dictionaries(st.text("abc_", min_size=1), st.recursive(scalars | tricky, st.lists, max_leaves=5), min_size=1))
+def test_what_is_saved_reads_back_the_same(settings):
+    assert yaml_file.parse(yaml_file.dump(settings), "saved").value == settings
+
+
+@given(st.text(":-[]{}&*!|>'\"#%\n\t a1,?") | st.binary())
+def test_any_text_is_read_or_refused_by_name(text):
+    try:
+        assert yaml_file.parse(text, "my.yaml").place == "my.yaml"
+    except InputError as error:
+        assert str(error).startswith("my.yaml")
