@@ -10,10 +10,10 @@ reward_model_label: POSITIVE
 max_completion_length: 16
 
 algorithm: ppo
-beta: 0.02  # summed over 16 tokens, against a reward between 0 and 1
-learning_rate: 1e-3
-value_learning_rate: 1e-3
-value_warmup_steps: 4  # two rollouts in which only the critic learns
+learning_rate: 5e-4
+value_learning_rate: 3e-4  # GPT-2's hidden states are large, and a higher rate makes the value head swing
+value_warmup_steps: 8  # four rollouts in which only the critic learns
+lam: 0.8
 lr_scheduler_type: constant
 num_generations: 1  # the critic is the baseline
 num_iterations: 2

@@ -13,7 +13,7 @@ ALWAYS_SHOWN = """algorithm loss_aggregation zero_variance kl_placement kl_estim
 
 
 def run(options: Namespace) -> int:
-    recipe = load_recipe(options.recipe, [options.overrides])
+    recipe = load_recipe(options.recipe, [options.overrides], options.num_processes)
     prepared = prepare(recipe)
     prompts, args = prepared.prompts, recipe.args
     for message in recipe.notes + prompts.notes + missing_packages(recipe):
@@ -26,7 +26,7 @@ def run(options: Namespace) -> int:
     keys = [key for key in dict.fromkeys([*recipe.places, *ALWAYS_SHOWN]) if key in recipe.settings]
     show_table(["setting", "value"], [(key, excerpt(str(recipe.settings[key]))) for key in keys])
     say(
-        f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. On one process, a "
+        f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. On {options.num_processes} process(es), a "
         f"rollout is {args.prompts_per_rollout} x {args.num_generations} completions and feeds "
         f"{args.updates_per_rollout} update(s).\nThe first prompts, as the model sees them:"
     )

@@ -5,6 +5,12 @@ import argparse
 OVERRIDES = "Any recipe key can follow as `--key value`, and wins over the file."
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rlkit", description="Reinforcement learning for small language models.", allow_abbrev=False
@@ -27,6 +33,27 @@ def build_parser() -> argparse.ArgumentParser:
 
     check = on_recipe("check", "Validate a recipe and its data, without loading weights.")
     check.add_argument("--json", action="store_true", help="print every setting and every prompt as JSON")
+
+    check.add_argument("--num_processes", type=positive, default=1, metavar="N", help="check the batch for N processes")
+
+    score = command("eval", "Score a run, a checkpoint or a base model on held-out prompts.")
+    score.add_argument("target", metavar="TARGET", help="a run's folder, a checkpoint, a recipe or a model's name")
+    score.add_argument("--k", type=positive, default=4, help="samples per prompt, for mean@k and pass@k (default 4)")
+    score.add_argument("--output", metavar="FOLDER", help="where the scores and answers go (default: evaluations/)")
+    score.add_argument("--json", action="store_true", help="print the scores as JSON")
+
+    sweep = command("sweep", "Train every arm of a sweep with every seed, and compare the arms.")
+    sweep.add_argument("sweep", metavar="SWEEP", help="a YAML file, or a name from `rlkit recipes`")
+    sweep.add_argument("--jobs", type=positive, metavar="N", help="runs at a time (default: one a GPU, or up to 4)")
+    sweep.add_argument("--gpus", metavar="IDS", help="the GPUs to share out, such as 0,1,2,3 (default: all)")
+    sweep.add_argument("--accelerate_config", metavar="FILE", help="launch each run with this accelerate config")
+    sweep.add_argument("--shard", metavar="I/N", default="0/1", help="do only share I of N, counted from 0")
+    sweep.add_argument("--gradients", action="store_true", help="train nothing: compare the arms' gradients")
+    sweep.add_argument("--checkpoint", metavar="FOLDER", help="with --gradients, the weights to start from")
+
+    report = command("report", "Write report.html and its figures, for runs or a sweep.", overrides=False)
+    report.add_argument("folders", metavar="FOLDER", nargs="+", help="runs, or one sweep")
+    report.add_argument("--output", metavar="FOLDER", help="where to write (default: the one FOLDER, else report/)")
 
     recipes = command("recipes", "List the bundled recipes, or print or copy one.", overrides=False)
     recipes.add_argument("name", metavar="NAME", nargs="?", help="the recipe to print")

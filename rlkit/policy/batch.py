@@ -44,6 +44,7 @@ class Batch:
     prompts: Sequence[Ids]
     completions: Sequence[Ids]
     live: Tensor
+    share_prompts: bool = False
     pad_multiple: int | None = None
 
     def targets(self) -> Tensor:

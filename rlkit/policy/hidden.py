@@ -20,10 +20,11 @@ def whole_rows(model: Callable[..., Any], batch: Batch, output: str = "last_hidd
 
 
 def shared_prompts(backbone: nn.Module, batch: Batch) -> Tensor:
-    """Run each different prompt once, and its completions on its key-value cache. Gradients flow through the cache."""
+    """Run each different prompt once, and its completions on its key-value cache. Gradients flow through the cache.
+
+    Every prompt needs two tokens or more.
+    """
     prompts, owners = distinct(batch.prompts)
-    if len(prompts) == len(owners) or min(map(len, prompts)) < 2:
-        return whole_rows(backbone, batch)
     device = batch.live.device
     owner = torch.tensor(owners, device=device)
 

@@ -45,7 +45,7 @@ class Scorer:
         return critic(routine=partial(self._values, batch))
 
     def _hidden(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        return (shared_prompts if self.share_prompts else whole_rows)(model.base_model, batch)
+        return (shared_prompts if self.share_prompts and batch.share_prompts else whole_rows)(model.base_model, batch)
 
     def _log_probs(self, batch: Batch, model: PreTrainedModel) -> tuple[Tensor, Tensor]:
         if self.chunk_head:

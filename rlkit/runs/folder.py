@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ OWN_FILES = (
     *WEIGHTS,
     *("run.json", "eval.json", "report.html", "training_args.bin", "chat_template.jinja", "*.safetensors.index.json"),
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("critic", "ref", "best", "completions", "evaluations", "figures"),
+    *("critic", "ref", "best", "completions", "evaluations", "figures", "summary.json", "summary.csv", "samples.csv"),
 )
 
 
@@ -81,6 +81,13 @@ class RunFolder:
                 shutil.rmtree(path)
             else:
                 path.unlink()
+
+    def is_busy(self) -> bool:
+        try:
+            with self.locked() if self.path.is_dir() else nullcontext():
+                return False
+        except Busy:
+            return True
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -51,6 +51,7 @@ class Recipe:
     run: RunSettings
     args: GRPOConfig
     settings: dict[str, Any]  # all of the above as plain values, without secrets
+    given: dict[str, Any]  # only what the file and the overrides set
     places: dict[str, str]  # where each key that was given stands
     notes: list[str]
 
@@ -65,11 +66,14 @@ def located(name: str, places: dict[str, str]) -> Iterator[None]:
         raise type(error)(f"{named[0] if named else name}: {error}") from error
 
 
-def load_recipe(source: str | Path, layers: Sequence[Layer] = ()) -> Recipe:
-    """`source` is a path or a bundled name, and each of `layers` goes over what came before."""
-    path = locate(str(source))
+def load_recipe(source: str | Path | None, layers: Sequence[Layer] = (), processes: int = 1) -> Recipe:
+    """`source` is a path or a bundled name, and each of `layers` goes over what came before.
+
+    With `processes`, this one process stands in for that many: its batch size is the sum of theirs.
+    """
+    path = locate(str(source)) if source else Path("command line")
     notes: list[str] = []
-    entries = merge([translate(layer, notes) for layer in (read_mapping(path), *layers)])
+    entries = merge([translate(layer, notes) for layer in (read_mapping(path) if source else {}, *layers)])
     _apply_environment(entries)
     for key, entry in entries.items():
         if key not in FIELDS:
@@ -82,7 +86,7 @@ def load_recipe(source: str | Path, layers: Sequence[Layer] = ()) -> Recipe:
             values[key] = _absolute(values[key], path.parent)
     places = {key: entry.place for key, entry in entries.items()}
     with located(str(path), places):
-        return _resolve(path, _with_defaults(values, path.stem), places, notes)
+        return _resolve(path, values, processes, places, notes)
 
 
 def _apply_environment(entries: Layer) -> None:
@@ -114,7 +118,10 @@ def _with_defaults(values: dict[str, Any], name: str) -> dict[str, Any]:
     return defaults | {key: value for key, value in values.items() if value is not None or key not in defaults}
 
 
-def _resolve(path: Path, values: dict[str, Any], places: dict[str, str], notes: list[str]) -> Recipe:
+def _resolve(path: Path, given: dict[str, Any], processes: int, places: dict[str, str], notes: list[str]) -> Recipe:
+    values, size = _with_defaults(given, path.stem), "per_device_train_batch_size"
+    values[size] = values.get(size, FIELDS[size].default) * processes
+
     def build(section: Any) -> Any:
         try:
             return section(**{field.name: values[field.name] for field in fields(section) if field.name in values})
@@ -127,7 +134,7 @@ def _resolve(path: Path, values: dict[str, Any], places: dict[str, str], notes: 
         raise InputError("`model_name_or_path` is missing. Name a model on the Hub, or a folder.")
     ppo = values.get("algorithm") == "ppo" or (values.get("advantage") == "gae" and "algorithm" not in values)
     if not ppo:
-        for key in values.keys() & {"num_mini_batches", "total_episodes"}:
+        for key in filter(values.get, ["num_mini_batches", "total_episodes"]):
             raise InputError(f"`{key}` needs `algorithm: ppo`. Use `steps_per_generation` and `max_steps` instead.")
         if idle := [f"`{key}`" for key in sorted(values.keys() & CRITIC_KEYS) if values.pop(key) is not None]:
             notes.append(f"Without `algorithm: ppo` there is no critic, so no effect from {', '.join(idle)}.")
@@ -145,7 +152,7 @@ def _resolve(path: Path, values: dict[str, Any], places: dict[str, str], notes: 
         if field.name in FIELDS and field.name not in _UNSAVED
     }
     settings["accelerator_config"] = values.get("accelerator_config")
-    return Recipe(str(path), model, data, run, args, settings, places, notes)
+    return Recipe(str(path), model, data, run, args, settings, given, places, notes)
 
 
 def _chosen_lora_keys(values: dict[str, Any]) -> set[str]:

@@ -13,6 +13,7 @@ from rlkit.runs.folder import RunFolder
 from rlkit.runs.recipe import PATH_KEYS, Recipe
 
 LAYOUT_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
+FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
 LENGTH_KEYS = ("max_steps", "num_train_epochs")
 # These say where and how a run is carried out and recorded, and not what it learns.
 FREE_KEYS = frozenset(
@@ -39,10 +40,9 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:16]
 
 
-def standing(folder: RunFolder, recipe: Recipe, data: str) -> Standing:
+def standing(folder: RunFolder, recipe: Recipe, data: str, fix: str = FIX) -> Standing:
     """Raises if the folder holds another run. Keeps the run's global batch if the number of processes has changed."""
     facts = folder.facts()
-    fix = "Pass another `--output_dir`, or `--overwrite` to replace it."
     if not facts:
         if folder.has_weights():
             raise InputError(f"{folder.path} holds a model or checkpoints that are not an rlkit run's. {fix}")

@@ -39,6 +39,13 @@ def scalar(text: str, place: str) -> Entry:
     return Entry(value, place, text)
 
 
+def layer_of(values: dict[str, Any], place: str) -> dict[str, Entry]:
+    """Plain values as entries."""
+    entries = parse(dump(values), place, numbered=False).children
+    assert isinstance(entries, dict)
+    return entries
+
+
 def sequence(items: list[Entry], place: str) -> Entry:
     return Entry([item.value for item in items], place, children=items)
 

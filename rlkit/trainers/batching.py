@@ -44,7 +44,18 @@ def micro_batches(rollout: Rollout, part: int, args: GRPOConfig, share_prompts: 
     needed = rows[rollout.needed[rows]].tolist()
     passes = max(1, math.ceil(len(needed) / (args.per_device_train_batch_size * args.world_size)))
     chunks = _least_padding(rollout, needed, passes * args.world_size, share_prompts)
-    return [_build(rollout, chunk, weights, args) for chunk in chunks[args.process_index :: args.world_size]]
+    turns = [chunks[start : start + args.world_size] for start in range(0, len(chunks), args.world_size)]
+    return [_build(rollout, turn[args.process_index], weights, _can_share(rollout, turn), args) for turn in turns]
+
+
+def _can_share(rollout: Rollout, chunks: list[list[int]]) -> bool:
+    """Whether to share prompts in the chunks that the processes compute side by side.
+
+    They must all decide alike. Sharing changes the order in which gradients arrive, and ZeRO-2 adds them up by order.
+    """
+    prompts = [[rollout.prompts[row] for row in chunk] for chunk in chunks]
+    repeated = any(len(distinct(own)[0]) < len(own) for own in prompts)
+    return repeated and all(len(prompt) > 1 for own in prompts for prompt in own)
 
 
 def _least_padding(rollout: Rollout, rows: list[int], count: int, share_prompts: bool) -> list[list[int]]:
@@ -66,13 +77,13 @@ def _least_padding(rollout: Rollout, rows: list[int], count: int, share_prompts:
     return min(plans, key=lambda plan: sum(map(cost, plan)))
 
 
-def _build(rollout: Rollout, rows: list[int], weights: Tensor, args: GRPOConfig) -> MicroBatch:
+def _build(rollout: Rollout, rows: list[int], weights: Tensor, share: bool, args: GRPOConfig) -> MicroBatch:
     device = args.device
     if not rows:
         one = torch.ones(1, 1, dtype=torch.bool, device=device)
-        return MicroBatch(rollout, rows, Batch([[0]], [[0]], one), torch.zeros(1, 1, device=device))
+        return MicroBatch(rollout, rows, Batch([[0, 0]], [[0]], one, share), torch.zeros(1, 1, device=device))
     completions = [rollout.completions[row] for row in rows]
     width = max(map(len, completions))
     prompts, live = [rollout.prompts[row] for row in rows], rollout.live[rows, :width].to(device)
-    batch = Batch(prompts, completions, live, args.pad_to_multiple_of)
+    batch = Batch(prompts, completions, live, share, args.pad_to_multiple_of)
     return MicroBatch(rollout, rows, batch, weights[rows, :width].to(device))

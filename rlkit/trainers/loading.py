@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
@@ -36,6 +36,15 @@ def adapter_base(name: str) -> str | None:
 def load_options(args: GRPOConfig) -> dict[str, Any]:
     options = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", **(args.model_init_kwargs or {})}
     return options | {"device_map": None} if args.world_size > 1 or args.use_cpu else options
+
+
+def load_weights(policy: Any, folder: Path, args: GRPOConfig) -> None:
+    """Put a run's or a checkpoint's weights into its policy. The reference stays the starting model."""
+    if isinstance(policy, PeftModel):
+        set_peft_model_state_dict(policy, load_peft_weights(str(folder), device="cpu"))
+    else:
+        options = {"dtype": policy.dtype, "device_map": None, "trust_remote_code": args.trust_remote_code}
+        policy.load_state_dict(create_model_from_path(str(folder), **options).state_dict())
 
 
 def prepare_policy(model: Any, args: GRPOConfig, peft_config: Any, quantization: Any) -> tuple[Any, Any]:

@@ -94,7 +94,7 @@ def test_the_file_of_rollouts_stays_bounded(tmp_path, tiny_llama, monkeypatch):
         (["--dataset_prompt_column", "question"], ["question", "prompt", "solution"]),
         (["--dataset_answer_column", "null", "--reward_funcs", "mine.py:needs_topic"], ["`topic`"]),
         (["--model_name_or_path", "./no/such/model"], ["model_name_or_path", "no/such/model"]),
-        (["--per_device_train_batch_size", "6"], ["line 6", "4 or 8"]),
+        (["--per_device_train_batch_size", "6"], ["line 7", "4 or 8"]),
         (["--per_device_train_batch_size", "80"], ["too few prompts"]),
         (["--max_completion_length", "256"], ["no room for a prompt"]),
         (["--use_peft", "--lora_target_modules", "query"], ["lora_target_modules", "q_proj"]),

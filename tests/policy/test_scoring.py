@@ -18,7 +18,7 @@ PROMPTS = [[5, 6, 7, 8, 9, 10, 11]] * 2 + [[12, 13]] * 2 + [[14, 15, 16, 17]]
 COMPLETIONS = [[20, 21, 22, 23, 24, 2], [25], [26, 0, 27], [28, 29, 30, 31, 32, 33], [34, 2]]
 LIVE = table([[True] * len(ids) for ids in COMPLETIONS], False, torch.bool)
 LIVE[0, 2] = False
-BATCH = Batch(PROMPTS, COMPLETIONS, LIVE)
+BATCH = Batch(PROMPTS, COMPLETIONS, LIVE, share_prompts=True)
 ROWS = [
     {"prompt_ids": prompt, "completion_ids": ids, "live": live.nonzero().flatten().tolist()}
     for prompt, ids, live in zip(PROMPTS, COMPLETIONS, LIVE, strict=True)
@@ -86,7 +86,7 @@ def test_shared_prompts_go_through_the_model_once():
     model, tokens = tiny().eval(), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: tokens.append(inputs[0].numel()))
     accept_routines(model)
-    Scorer(1.0, True, True).log_probs(model, Batch([[5] * 31] * 8, [[6, 7]] * 8, torch.ones(8, 2).bool()))
+    Scorer(1.0, True, True).log_probs(model, Batch([[5] * 31] * 8, [[6, 7]] * 8, torch.ones(8, 2).bool(), True))
     assert tokens == [30, 16]
 
 

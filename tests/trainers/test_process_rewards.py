@@ -3,7 +3,6 @@
 from statistics import mean, stdev
 
 import pytest
-import torch
 
 from rlkit.rewards.steps import split_steps
 from tests.kit.models import EOS, VOCABULARY, tiny, tokenizer
@@ -99,9 +98,8 @@ def test_a_tiny_model_learns_from_step_rewards_alone(tmp_path, settings):
     def starts_with_a_digit(steps, **_):
         return [[float(step[0].isdigit()) for step in row] for row in steps]
 
-    torch.manual_seed(0)
     options = {"reward_funcs": None, "rollout_func": None, "step_reward_funcs": starts_with_a_digit}
-    learning = {"optim": "adamw_torch", "learning_rate": 0.01, "max_steps": 40, "num_generations": 6}
+    learning = {"optim": "adamw_torch", "learning_rate": 0.004, "max_steps": 60, "per_device_train_batch_size": 24}
     trainer = make_trainer(tmp_path, tiny(), None, options, **learning | settings)
     trainer.train()
     rewards = logged(trainer, "reward")

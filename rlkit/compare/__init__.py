@@ -1,0 +1,1 @@
+"""Sweeps, their statistics, and the report."""

@@ -1,0 +1,102 @@
+"""Resolve and validate every arm of a sweep before any of them trains."""
+
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from rlkit.compare.study import run_path
+from rlkit.compare.sweep_file import Sweep, folder_name
+from rlkit.errors import InputError
+from rlkit.rewards.calling import name_of
+from rlkit.rewards.registry import ANSWER_CHECKERS
+from rlkit.runs.folder import RunFolder
+from rlkit.runs.preparation import Prepared, missing_packages, prepare
+from rlkit.runs.recipe import load_recipe
+from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, fingerprint, standing
+from rlkit.runs.yaml_file import layer_of
+
+CLIPPING = {"epsilon", "epsilon_high", "delta", "surrogate", "importance_sampling_level"}
+KL = {"kl_placement", "kl_estimator", "use_bias_correction_kl", "kl_horizon"}
+REWARDS = ("reward_funcs", "reward_weights", "reward_model_name_or_path", "reward_model_label", "reward_ensemble")
+# Comparing at equal sampled tokens needs held-out scores along the way.
+DEFAULT_EVAL_STEPS = 0.25
+
+
+def prepare_arms(sweep: Sweep, processes: int = 1, to_train: bool = True) -> dict[str, Prepared]:
+    arms = {}
+    for name, layer in sweep.arms.items():
+        try:
+            recipe = load_recipe(sweep.base, [*sweep.shared, layer], processes)
+            arms[name] = prepared = prepare(recipe)
+            if to_train:
+                _check_trainable(prepared, sweep.metric)
+                if not recipe.given.keys() & {"eval_steps", "eval_strategy"}:
+                    default = layer_of({"eval_steps": DEFAULT_EVAL_STEPS}, "the sweep")
+                    prepared.recipe = load_recipe(sweep.base, [default, *sweep.shared, layer], processes)
+        except InputError as error:
+            raise InputError(f"Arm `{name}`: {error}") from error
+    return arms
+
+
+def _checks_answers(prepared: Prepared) -> bool:
+    return any(callable(func) and name_of(func) in ANSWER_CHECKERS for func in prepared.rewards)
+
+
+def _check_trainable(prepared: Prepared, metric: str | None) -> None:
+    if prepared.prompts.heldout is None:
+        raise InputError("arms are compared on held-out prompts. Set `eval_dataset_name` or `test_split_size`.")
+    if metric == "accuracy" and not _checks_answers(prepared):
+        raise InputError("`metric: accuracy` needs the `accuracy` reward. Add it, with weight 0 if need be.")
+    if missing := missing_packages(prepared.recipe):
+        raise InputError(" ".join(missing))
+
+
+def unfinished_runs(sweep: Sweep, arms: dict[str, Prepared]) -> set[Path]:
+    """Raises if a run's folder holds something other than that run."""
+    unfinished = set()
+    for name, prepared in arms.items():
+        recipe, data = prepared.recipe, fingerprint(prepared.prompts.train)
+        for seed in sweep.seeds:
+            path = run_path(sweep.output_dir, folder_name(name), seed)
+            own = replace(recipe, settings=recipe.settings | {"seed": seed})
+            if not standing(RunFolder(path), own, data, "Rename the arm, or change the sweep's `output_dir`.").finished:
+                unfinished.add(path)
+    return unfinished
+
+
+def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
+    """Pairs of arms that cannot differ, and arms whose scores are not comparable."""
+    found = []
+    for (first, one), (second, other) in combinations(arms.items(), 2):
+        if reason := _why_alike(one, other):
+            found.append(f"Arms `{first}` and `{second}` cannot differ: {reason}.")
+    (baseline, base), *others = arms.items()
+    by_reward = sweep.metric == "reward" or not all(map(_checks_answers, arms.values()))
+    for name, arm in others:
+        held_out = [prepared.prompts.heldout and fingerprint(prepared.prompts.heldout) for prepared in (base, arm)]
+        if held_out[0] != held_out[1]:
+            found.append(f"Arm `{name}` has other held-out prompts than `{baseline}`, and is scored on its own.")
+        if by_reward and any(arm.recipe.settings[key] != base.recipe.settings[key] for key in REWARDS):
+            found.append(f"Arm `{name}` has another reward than `{baseline}`, so their scores do not mean the same.")
+    return found
+
+
+def _why_alike(one: Prepared, other: Prepared) -> str | None:
+    def learning(prepared: Prepared) -> dict[str, Any]:
+        args, ignored = prepared.recipe.args, {*FREE_KEYS, *LAYOUT_KEYS, "algorithm"}
+        settings = {key: value for key, value in prepared.recipe.settings.items() if key not in ignored}
+        return settings | {"rollout": (args.generation_batch_size, args.parts)}
+
+    first, second, args = learning(one), learning(other), one.recipe.args
+    differing = {key for key in first | second if first.get(key) != second.get(key)}
+    reasons = [] if differing else ["they resolve to the same update"]
+    if args.updates_per_rollout == 1 and differing & CLIPPING:
+        differing -= CLIPPING
+        reasons.append(
+            "with one update per rollout the ratio is 1, so clip settings never act (raise `num_iterations`)"
+        )
+    if not args.beta and differing & KL:
+        differing -= KL
+        reasons.append("with `beta` 0 there is no KL term to place")
+    return None if differing else ", and ".join(reasons)

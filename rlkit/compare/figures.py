@@ -1,0 +1,164 @@
+"""The report's figures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from rlkit.compare.study import AXES, Arm, Study
+from rlkit.terminal import excerpt
+
+CURVES = {
+    "reward": "training reward",
+    "eval_reward": "held-out reward",
+    "eval_accuracy": "held-out accuracy",
+    "kl": "KL to the reference, per token",
+    "entropy": "entropy",
+    "completions/mean_length": "length in tokens",
+    "frac_reward_zero_std": "share of flat groups",
+    "clip_ratio/region_mean": "share of tokens clipped",
+    "value/explained_variance": "critic's explained variance",
+}
+PHASES = ("sample", "reward", "score", "update")
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#444444", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+VERDICT_COLOURS = {"better": "#009E73", "worse": "#D55E00", "unclear": "#666666"}
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a name with dollar signs is text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 10,
+    "font.size": 9,
+}
+
+
+def draw_figures(study: Study, summary: dict[str, Any], folder: Path) -> dict[str, Path]:
+    """Write the figures that have something to show, and return their paths by name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {}
+    with matplotlib.rc_context(STYLE):
+        figures = {
+            "differences": _differences(summary),
+            **{f"curves_{axis}": _curves(study, axis) for axis in AXES},
+            "reward_against_kl": _reward_against_kl(study),
+            "cost": _cost(study),
+        }
+        for name, figure in figures.items():
+            if figure:
+                paths[name] = folder / f"{name}.png"
+                figure.savefig(paths[name], dpi=130)
+    return paths
+
+
+def _look(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": ("-", "--", ":")[index // len(COLOURS) % 3]}
+
+
+def _legend(figure: Figure, arms: Sequence[Arm]) -> None:
+    names = [excerpt(arm.name, 60) for arm in arms]
+    columns = max(1, min(len(arms), int(figure.get_figwidth() * 11 // (max(map(len, names)) + 6))))
+    lines = [Line2D([], [], **_look(index)) for index in range(len(arms))]
+    figure.legend(lines, names, loc="outside upper center", ncols=columns, frameon=False)
+
+
+def _differences(summary: dict[str, Any]) -> Figure | None:
+    baseline, *others = summary["arms"]
+    others = [arm for arm in others if arm["difference"] is not None]
+    if not others:
+        return None
+    figure = Figure((8, 1.3 + 0.45 * len(others)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(0, color="#999999", linewidth=1)
+    for row, arm in enumerate(others):
+        colour = VERDICT_COLOURS[arm["verdict"]]
+        pairs = [
+            score - baseline["scores"][seed] for seed, score in arm["scores"].items() if seed in baseline["scores"]
+        ]
+        axes.plot(pairs, [row + 0.2] * len(pairs), "|", color=colour, alpha=0.7)
+        if arm["difference_low"] is not None:
+            axes.plot([arm["difference_low"], arm["difference_high"]], [row, row], color=colour, linewidth=2)
+        axes.plot(arm["difference"], row, "o", color=colour)
+        axes.text(1.01, row, arm["verdict"], transform=axes.get_yaxis_transform(), va="center", color=colour)
+    axes.set_yticks(range(len(others)), [excerpt(arm["name"], 60) for arm in others])
+    axes.set_ylim(len(others) - 0.4, -0.6)
+    axes.set_xlabel(f"held-out {summary['metric']}, less that of {excerpt(baseline['name'], 50)}")
+    axes.set_title("Paired differences with corrected 95% intervals; a tick for each seed", loc="left")
+    return figure
+
+
+def _over_seeds(arm: Arm, name: str, axis: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """Places on the axis, and each seed's value there: (places,) and (seeds, places), NaN outside a seed's run."""
+    curves = [np.array(curve) for run in arm.runs.values() if (curve := run.curve(name, axis))]
+    if not curves:
+        return None
+    places = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
+    places = places[np.unique(np.linspace(0, len(places) - 1, 400).astype(int))]
+    values = np.array([np.interp(places, *curve.T, left=np.nan, right=np.nan) for curve in curves])
+    # Where most seeds have ended, the mean would jump to those that have not.
+    covered = (~np.isnan(values)).sum(axis=0) * 2 >= len(curves)
+    return places[covered], values[:, covered]
+
+
+def _curves(study: Study, axis: str) -> Figure | None:
+    names = [name for name in CURVES if any(run.curve(name, axis) for run in study.runs)]
+    if not names:
+        return None
+    rows = -(-len(names) // 3)
+    figure = Figure((11, 0.5 + 2.6 * rows), layout="constrained")
+    for position, name in enumerate(names, start=1):
+        axes = figure.add_subplot(rows, 3, position, title=CURVES[name], xlabel=AXES[axis])
+        for index, arm in enumerate(study.arms):
+            if found := _over_seeds(arm, name, axis):
+                places, values = found
+                axes.plot(places, np.nanmean(values, axis=0), marker="." if len(places) < 8 else "", **_look(index))
+                band = np.nanmin(values, axis=0), np.nanmax(values, axis=0)
+                axes.fill_between(places, *band, color=_look(index)["color"], alpha=0.1, linewidth=0)
+            if name == "reward":
+                _mark_alarms(axes, arm, axis, _look(index)["color"])
+    _legend(figure, study.arms)
+    return figure
+
+
+def _mark_alarms(axes: Axes, arm: Arm, axis: str, colour: str) -> None:
+    for run in arm.runs.values():
+        places = {record["step"]: record.get(axis) for record in run.metrics}
+        for alarm in run.alarms:
+            if (place := places.get(alarm["step"])) is not None:
+                axes.plot(place, 1, "v", color=colour, transform=axes.get_xaxis_transform(), clip_on=False)
+
+
+def _reward_against_kl(study: Study) -> Figure | None:
+    figure = Figure((6, 3.8), layout="constrained")
+    axes = figure.add_subplot(xlabel=CURVES["kl"], ylabel=CURVES["reward"])
+    for index, arm in enumerate(study.arms):
+        records = [record for run in arm.runs.values() for record in run.metrics]
+        points = [(r["kl"], r["reward"]) for r in records if r.get("kl") is not None and r.get("reward") is not None]
+        if points:
+            axes.scatter(*np.array(points).T, s=9, alpha=0.6, linewidths=0, color=_look(index)["color"])
+    _legend(figure, study.arms)
+    return figure if axes.collections else None
+
+
+def _cost(study: Study) -> Figure | None:
+    if not any(run.metrics for run in study.runs):
+        return None
+    figure = Figure((6, 1.3 + 0.4 * len(study.arms)), layout="constrained")
+    axes = figure.add_subplot(xlabel="seconds per optimizer step")
+    left = np.zeros(len(study.arms))
+    for phase, colour in zip(PHASES, COLOURS[1:], strict=False):
+        seconds = [
+            [value for run in arm.runs.values() for _, value in run.curve(f"time/{phase}", "step")]
+            for arm in study.arms
+        ]
+        means = np.array([np.mean(values) if values else 0.0 for values in seconds])
+        axes.barh(range(len(means)), means, left=left, color=colour, label=phase)
+        left += means
+    axes.set_yticks(range(len(left)), [excerpt(arm.name, 45) for arm in study.arms])
+    axes.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=len(PHASES), frameon=False)
+    return figure

@@ -1,0 +1,107 @@
+"""Write a study's summary, figures and report.html."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from rlkit.compare.figures import draw_figures
+from rlkit.compare.study import AXES, Study
+from rlkit.compare.summary import summarise
+from rlkit.compare.tables import CSV_COLUMNS, Table, summary_tables, write_csv
+from rlkit.errors import InputError
+from rlkit.files import write_json, write_text
+from rlkit.terminal import say, show_table
+
+EXAMPLES_SHOWN = 4
+
+
+def write_report(study: Study, folder: Path) -> None:
+    """Also prints the tables."""
+    summary = summarise(study)
+    tables, examples = summary_tables(summary), _examples(study)
+    try:
+        figures = draw_figures(study, summary, folder / "figures")
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Pass another `--output`.") from error
+    write_json(folder / "summary.json", summary)
+    write_csv(folder / "summary.csv", CSV_COLUMNS, [[arm[key] for key in CSV_COLUMNS] for arm in summary["arms"]])
+    answers = [[item["prompt"], *answer] for item in examples for answer in item["answers"]]
+    write_csv(folder / "samples.csv", ["prompt", "model", "completion", "reward"], answers)
+
+    environment = Environment(loader=PackageLoader("rlkit.compare", "."), autoescape=True, undefined=StrictUndefined)
+    page = environment.get_template("report.html.jinja").render(
+        title=study.title,
+        lead=_lead(summary),
+        tables=tables,
+        notices=[table for table in (_unfinished(study), _alarms(study)) if table.rows],
+        settings=_settings(study),
+        examples=examples[:EXAMPLES_SHOWN],
+        axes=AXES,
+        figures={name: base64.b64encode(path.read_bytes()).decode() for name, path in figures.items()},
+    )
+    write_text(folder / "report.html", page)
+
+    for table in [*tables, _unfinished(study)]:
+        if table.rows:
+            say(f"\n{table.title}", "bold")
+            show_table(table.header, table.rows)
+    say(f"\n{_lead(summary)}\nThe report is {folder / 'report.html'}")
+
+
+def _lead(summary: dict[str, Any]) -> str:
+    baseline, *others = summary["arms"]
+    if not any(arm["n"] for arm in summary["arms"]):
+        return "No run has a final held-out score."
+    if not others:
+        return f"The final held-out {summary['metric']} is {baseline['mean']:.3f}, from {baseline['n']} seed(s)."
+    sentences = [
+        f"{verdict.capitalize()} than {baseline['name']}: {', '.join(names)}."
+        for verdict in ("better", "worse")
+        if (names := [arm["name"] for arm in others if arm["verdict"] == verdict])
+    ]
+    return " ".join(sentences) or f"No arm differs from {baseline['name']} by more than the seeds can explain."
+
+
+def _unfinished(study: Study) -> Table:
+    rows = [
+        [arm.name, str(seed), run.status, run.error or ""]
+        for arm in study.arms
+        for seed, run in arm.runs.items()
+        if run.status != "finished"
+    ]
+    return Table("Runs that are not in the scores", ["arm", "seed", "status", "error"], rows)
+
+
+def _alarms(study: Study) -> Table:
+    rows = [
+        [arm.name, str(seed), str(alarm["step"]), alarm["monitor"], alarm["message"]]
+        for arm in study.arms
+        for seed, run in arm.runs.items()
+        for alarm in run.alarms
+    ]
+    return Table("Alarms, marked with a triangle on the training reward", ["arm", "seed", "step", "monitor", ""], rows)
+
+
+def _settings(study: Study) -> Table:
+    keys = list(dict.fromkeys(key for arm in study.arms for key in arm.settings))
+    rows = [[key, *(str(arm.settings.get(key, "")) for arm in study.arms)] for key in keys]
+    return Table("Settings that differ", ["key", *(arm.name for arm in study.arms)], rows)
+
+
+def _examples(study: Study) -> list[dict[str, Any]]:
+    """Held-out prompts with each arm's answer, from its first seed that has one."""
+    by_prompt: dict[str, dict[str, tuple[str, Any]]] = {}
+    for side in ("before", "after"):
+        for arm in study.arms:
+            found = (run.evaluation[side].get("examples", []) for run in arm.runs.values() if side in run.evaluation)
+            for example in next(found, []):
+                model = "before training" if side == "before" else f"after {arm.name}"
+                by_prompt.setdefault(example["prompt"], {}).setdefault(
+                    model, (example["completion"], example["reward"])
+                )
+    return [
+        {"prompt": prompt, "answers": [(model, *answer) for model, answer in answers.items()]}
+        for prompt, answers in by_prompt.items()
+    ]

@@ -1,0 +1,141 @@
+"""Carry out a sweep's runs, each in its own process, a few at a time."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rlkit.runs.folder import RunFolder
+from rlkit.terminal import console, excerpt, note, say
+
+POLL_SECONDS = 0.3
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    label: str
+    recipe: Path
+    seed: int
+    folder: Path
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+
+def _stop_with_parent() -> None:
+    """If the sweep is killed, its runs save and exit, and do not hold on to their GPUs."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _start(job: Job, variables: dict[str, str], accelerate_config: str | None) -> subprocess.Popen:
+    command = [sys.executable]
+    if accelerate_config:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        command += ["-m", "accelerate.commands.launch", "--config_file", accelerate_config, "--main_process_port", port]
+    command += ["-m", "rlkit", "train", str(job.recipe), "--seed", str(job.seed), f"--output_dir={job.folder}"]
+    job.log.parent.mkdir(parents=True, exist_ok=True)
+    with job.log.open("ab") as log:
+        # In a session of its own, a run gets Ctrl-C once, from us, and not a second time from the terminal.
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | variables,
+            start_new_session=True,
+            preexec_fn=_stop_with_parent,
+        )
+
+
+def _settle(job: Job, status: int) -> str:
+    """Record a run that died without saying so itself, and return a line on how it ended."""
+    folder = RunFolder(job.folder)
+    facts = folder.facts()
+    if facts.get("status") == "finished":
+        return "finished" if status == 0 else f"could not be extended; see {job.log}"
+    if facts.get("status") == "interrupted":
+        return "was interrupted"
+    if facts.get("status") != "failed" or "versions" not in facts:
+        last = job.log.read_text(errors="replace").strip().rpartition("\n")[2]
+        job.folder.mkdir(parents=True, exist_ok=True)
+        folder.update(status="failed", error=f"killed by signal {-status}" if status < 0 else last)
+    return f"failed: {excerpt(folder.facts()['error'], 200)} (see {job.log})"
+
+
+class Scheduler:
+    """`slots` holds the environment variables of each run that may go at one time."""
+
+    def __init__(self, jobs: Sequence[Job], slots: Sequence[dict[str, str]], accelerate_config: str | None) -> None:
+        self.waiting, self.slots, self.accelerate_config = deque(jobs), slots, accelerate_config
+        self.running: dict[int, tuple[Job, subprocess.Popen]] = {}
+        self.total, self.ended, self.signal = len(jobs), 0, 0
+
+    def run(self) -> int:
+        """Returns the signal that stopped the sweep, or 0."""
+        previous = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        columns = (
+            BarColumn(20),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        try:
+            with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as bar:
+                task = bar.add_task("", total=self.total)
+                while self.running or (self.waiting and not self.signal):
+                    self._fill()
+                    time.sleep(POLL_SECONDS)
+                    self._collect()
+                    if not bar.disable:
+                        bar.update(task, completed=self.ended, description=self._activity(), refresh=True)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        return self.signal
+
+    def _stop(self, number: int, _: object) -> None:
+        self.signal = number
+        note("Stopping: the runs save first. A second signal stops them at once.")
+        for _job, process in self.running.values():
+            process.terminate()
+
+    def _fill(self) -> None:
+        for slot, variables in enumerate(self.slots):
+            if slot not in self.running and self.waiting and not self.signal:
+                job = self.waiting.popleft()
+                if RunFolder(job.folder).is_busy():  # a run of an earlier start is still saving
+                    self.waiting.append(job)
+                else:
+                    self.running[slot] = job, _start(job, variables, self.accelerate_config)
+
+    def _collect(self) -> None:
+        for slot, (job, process) in list(self.running.items()):
+            if (status := process.poll()) is None:
+                continue
+            del self.running[slot]
+            if status and RunFolder(job.folder).is_busy():
+                self.waiting.append(job)
+            elif not (status and self.signal):
+                self.ended += 1
+                say(f"[{self.ended}/{self.total}] {job.label} {_settle(job, status)}")
+
+    def _activity(self) -> str:
+        def step(job: Job) -> int:
+            records = RunFolder(job.folder).log("metrics")
+            return records[-1]["step"] if records else 0
+
+        return "  |  ".join(f"{excerpt(job.label, 40)}: step {step(job)}" for job, _ in self.running.values())

@@ -1,0 +1,36 @@
+"""A trainer to look at a model with: it trains nothing and writes nothing."""
+
+import tempfile
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+
+from rlkit.errors import InputError
+from rlkit.runs.models import check_has_weights
+from rlkit.runs.preparation import Prepared, build_trainer
+from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.loading import adapter_base, load_weights
+
+
+def inspector(prepared: Prepared, weights: Path | None = None, with_reference: bool = False) -> GRPOTrainer:
+    """With `weights`, a run's folder or a checkpoint, the policy has those and the reference stays the start."""
+    recipe = prepared.recipe
+    if recipe.args.world_size > 1 or recipe.args.deepspeed_plugin:
+        raise InputError("This command runs in one process. Start it without `accelerate launch` and `deepspeed`.")
+    if weights:
+        if not weights.is_dir():
+            raise InputError(f"There is no folder {weights}. Name a run or a checkpoint.")
+        check_has_weights("checkpoint", str(weights))
+        lora = recipe.model.use_peft or bool(adapter_base(recipe.model.model_name_or_path))
+        if lora != bool(adapter_base(str(weights))):
+            raise InputError(f"{weights} and {recipe.name} disagree on `use_peft`. Name a checkpoint of this recipe.")
+
+    args = copy(recipe.args)
+    args.output_dir, args.report_to, args.push_to_hub = tempfile.gettempdir(), [], False
+    args.log_completions, args.eval_strategy = False, "no"
+    args.beta = args.beta or float(with_reference)
+    trainer = build_trainer(replace(prepared, recipe=replace(recipe, args=args)))
+    if weights:
+        load_weights(trainer.model, weights, args)
+    trainer.set_training_mode(trainer.model)
+    return trainer

@@ -1,0 +1,91 @@
+"""What `rlkit eval` is asked to score, and on which prompts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from datasets import Dataset
+
+from rlkit.errors import InputError
+from rlkit.runs.bundled import bundled
+from rlkit.runs.folder import RunFolder
+from rlkit.runs.preparation import Prepared, prepare
+from rlkit.runs.recipe import load_recipe
+from rlkit.runs.spellings import Layer
+from rlkit.runs.yaml_file import layer_of
+from rlkit.trainers import checkpoints
+
+# Scoring needs no critic, no filter and no batch of training prompts, whatever the run trained with.
+SCORING = {
+    "algorithm": "reinforce_pp",
+    "advantage": "batch",
+    "scale_rewards": "group",
+    "zero_variance": "keep",
+    "kl_horizon": None,
+    "mask_truncated_completions": False,
+    "gradient_accumulation_steps": 1,
+    "steps_per_generation": 1,
+    "num_mini_batches": None,
+    "total_episodes": None,
+    "deepspeed": None,
+    "use_vllm": False,
+    # These follow this machine, not the one that trained.
+    "use_cpu": None,
+    "bf16": None,
+    "fp16": False,
+    "tf32": None,
+}
+
+
+@dataclass
+class Target:
+    prepared: Prepared
+    prompts: Dataset
+    weights: Path | None  # None for a model as it is
+    run: Path | None
+
+
+def find_target(name: str, overrides: Layer) -> Target:
+    """`name` is a run's folder, one of its checkpoints, a recipe (for its starting model), or a model."""
+    path = Path(name)
+    run = next((folder for folder in (path, path.parent) if path.is_dir() and _holds(folder, path)), None)
+    source: str | Path | None = None
+    start: Layer = {}
+    if run:
+        source = run / "recipe.yaml"
+    elif path.is_file() or name in bundled():
+        source = name
+    else:
+        start = layer_of({"model_name_or_path": name, "reward_funcs": ["accuracy"]}, "command line")
+
+    overrides = dict(overrides)
+    if "eval_dataset_name" in overrides and "dataset_name" not in overrides and source is None:
+        overrides["dataset_name"] = overrides.pop("eval_dataset_name")
+    # Other data replaces the run's held-out prompts too.
+    other_data = bool(overrides.keys() & {"dataset_name", "task"})
+    cleared = dict.fromkeys(["eval_dataset_name", "test_split_size", "dataset_config"] if other_data else [])
+    layers = [start, layer_of(SCORING | cleared | {"num_generations": 1}, "rlkit eval"), overrides]
+    args = load_recipe(source, layers).args
+    rows = {"num_generations": args.per_device_train_batch_size, "per_device_eval_batch_size": 32}
+    recipe = load_recipe(source, [*layers[:2], layer_of(rows, "rlkit eval"), overrides])
+
+    prepared = prepare(recipe, to_train=False)
+    prompts = prepared.prompts.heldout
+    if prompts is None and other_data:
+        prompts = prepared.prompts.train.take(min(len(prepared.prompts.train), recipe.data.max_eval_samples))
+    if not prompts:
+        raise InputError(f"{name} has no held-out prompts. Pass `--dataset_name` with the prompts to score.")
+    return Target(prepared, prompts, run and _weights(path, run), run)
+
+
+def _holds(folder: Path, path: Path) -> bool:
+    inside = folder == path or path.name == "best" or path.name.startswith("checkpoint-")
+    return inside and bool(RunFolder(folder).facts())
+
+
+def _weights(path: Path, run: Path) -> Path:
+    if path != run or RunFolder(run).facts()["status"] == "finished":
+        return path
+    newest = checkpoints.newest_complete(run)
+    if newest is None:
+        raise InputError(f"The run in {run} has saved no model yet. Score it when it has a checkpoint.")
+    return newest
