@@ -12,8 +12,24 @@ class RewardError(InputError):
     """A reward function raised, or returned something that is not a reward."""
 
 
-class NonFiniteError(FloatingPointError):
+class MisalignedRollout(InputError):
+    """A `rollout_func` returned log-probs that do not line up with its tokens."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on, for a reason that the message explains; commands exit with status 1."""
+
+
+class NonFiniteError(RunError):
     """A loss or gradient is NaN or infinite. Raised before it can reach the weights."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a GPU or on a CPU, where torch raises a plain RuntimeError."""
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
+    )
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:

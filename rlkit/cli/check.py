@@ -26,9 +26,9 @@ def run(options: Namespace) -> int:
     keys = [key for key in dict.fromkeys([*recipe.places, *ALWAYS_SHOWN]) if key in recipe.settings]
     show_table(["setting", "value"], [(key, excerpt(str(recipe.settings[key]))) for key in keys])
     say(
-        f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. On {options.num_processes} process(es), a "
-        f"rollout is {args.prompts_per_rollout} x {args.num_generations} completions and feeds "
-        f"{args.updates_per_rollout} update(s).\nThe first prompts, as the model sees them:"
+        f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. "
+        f"On {options.num_processes} process(es), a rollout is {args.prompts_per_rollout} x {args.num_generations} "
+        f"completions and feeds {args.updates_per_rollout} update(s).\nThe first prompts, as the model sees them:"
     )
     for row in prompts.train.take(min(3, len(prompts.train))):
         [ids] = encode([row["prompt"]], prepared.tokenizer, recipe)

@@ -1,6 +1,8 @@
 """`rlkit eval`"""
 
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
@@ -26,7 +28,8 @@ def run(options: Namespace) -> int:
     note(f"Scoring {model} on {len(target.prompts)} prompts, with {options.k} samples each.", "")
 
     trainer = inspector(target.prepared, target.weights, with_reference=True)
-    scores, answers = score_model(trainer, target.prompts, options.k)
+    with redirect_stdout(sys.stderr):  # users' functions may print
+        scores, answers = score_model(trainer, target.prompts, options.k)
     number = next(number for number in count(1) if not (folder / f"scores-{number}.json").exists())
     answers_file = folder / f"answers-{number}.jsonl"
     result = {

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 
 from rlkit.cli.parser import build_parser
-from rlkit.errors import InputError, NonFiniteError
+from rlkit.errors import InputError, RunError
 from rlkit.terminal import is_main_process, printable
 
 # How long a process other than the main one leaves it to that one to report an error that they probably share.
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(options, extra)
     except InputError as error:
         return _fail(str(error), 2)
-    except NonFiniteError as error:
+    except RunError as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return 130

@@ -55,6 +55,17 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("folders", metavar="FOLDER", nargs="+", help="runs, or one sweep")
     report.add_argument("--output", metavar="FOLDER", help="where to write (default: the one FOLDER, else report/)")
 
+    doctor = on_recipe("doctor", "Draw a few rollouts, and name what would spoil the run. Exits with 1 on a problem.")
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+    plan = on_recipe("plan", "Estimate memory and cost on given GPUs, from the model's config alone.")
+    plan.add_argument("--gpus", type=positive, default=1, metavar="N", help="how many (default 1)")
+    plan.add_argument("--gpu-memory", "--gpu_memory", type=float, default=80, metavar="GB", help="of each (default 80)")
+    plan.add_argument("--cpu", action="store_true", help="estimate for one CPU process instead")
+    plan.add_argument("--prompt_length", type=positive, metavar="TOKENS", help="default: max_prompt_length, or 256")
+    plan.add_argument("--run", metavar="FOLDER", help="a run whose timings to project GPU-hours from")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+
     recipes = command("recipes", "List the bundled recipes, or print or copy one.", overrides=False)
     recipes.add_argument("name", metavar="NAME", nargs="?", help="the recipe to print")
     recipes.add_argument("destination", metavar="DESTINATION", nargs="?", help="a file or folder to copy it to")

@@ -26,11 +26,11 @@ KINDS = ("short, right", "long, right", "short, wrong", "long, wrong")
 # What an arm may change and still be applied to the baseline's samples. Of these, the optimizer's do not show.
 OBJECTIVE_KEYS = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS} | set(
     """algorithm loss_aggregation zero_variance zero_variance_tolerance zero_variance_reward max_refill_rounds beta
-    kl_placement kl_estimator kl_target kl_horizon use_bias_correction_kl advantage scale_rewards gamma surrogate epsilon
-    epsilon_high delta importance_sampling_level num_iterations entropy_coef overlong_buffer missing_eos_penalty
-    reward_clip repetition_penalty_coef repetition_ngram_size step_credit vllm_importance_sampling_mode
+    kl_placement kl_estimator kl_target kl_horizon use_bias_correction_kl advantage scale_rewards gamma surrogate
+    epsilon epsilon_high delta importance_sampling_level num_iterations entropy_coef overlong_buffer
+    missing_eos_penalty reward_clip repetition_penalty_coef repetition_ngram_size step_credit
     mask_truncated_completions vllm_importance_sampling_correction learning_rate lr_scheduler_type warmup_steps optim
-    weight_decay max_grad_norm""".split()  # noqa: SIM905
+    vllm_importance_sampling_mode weight_decay max_grad_norm""".split()  # noqa: SIM905
 )
 
 

@@ -6,6 +6,7 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -24,7 +25,11 @@ def accept_routines(model: PreTrainedModel) -> None:
 
     @wraps(type(model).forward)
     def forward(self: PreTrainedModel, *args: Any, routine: Callable | None = None, **kwargs: Any) -> Any:
-        return usual(*args, **kwargs) if routine is None else routine(self)
+        if routine is not None:
+            return routine(self)
+        # `usual` is bound to this very model, which a deep copy must not call. Only hooks and TRL's head need it.
+        patched = hasattr(self, "_hf_hook") or "fused_lm_head" in kwargs
+        return usual(*args, **kwargs) if patched else type(self).forward(self, *args, **kwargs)
 
     model.forward = MethodType(forward, model)
 
@@ -56,4 +61,6 @@ class Scorer:
         return batch.spread(scores.logp.to(batch.live.device)), batch.spread(scores.entropy.to(batch.live.device))
 
     def _values(self, batch: Batch, critic: PreTrainedModel) -> Tensor:
-        return batch.spread(critic.score(self._hidden(critic, batch)).squeeze(-1).float().to(batch.live.device))
+        hidden = self._hidden(critic, batch).to(next(critic.score.parameters()).dtype)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return batch.spread(critic.score(hidden).squeeze(-1).float().to(batch.live.device))

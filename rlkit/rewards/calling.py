@@ -16,7 +16,7 @@ from functools import cache, partial
 from threading import Thread
 from typing import Any
 
-from rlkit.errors import RewardError
+from rlkit.errors import RewardError, is_out_of_memory
 
 
 @dataclass
@@ -90,6 +90,8 @@ def _results(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[Any]]:
         for name, wait in waiting.items():
             results[name] = wait()
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise _explained(error, name, funcs[name], call) from error
     return {name: _list(values, len(call.labels), name, "completion") for name, values in results.items()}
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 from transformers import (
     AutoModelForSequenceClassification,
@@ -17,6 +18,7 @@ from transformers import (
 
 from rlkit.errors import InputError
 from rlkit.objective.rewards import ENSEMBLES, disagreement
+from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.batch import padded
 from rlkit.policy.sharding import gathered, unsharded_loading
 from rlkit.rewards.text import text_of
@@ -31,15 +33,25 @@ class Placement:
     load_options: dict[str, Any] = field(default_factory=dict)
 
 
+def _headless(name: str) -> InputError:
+    return InputError(f"`{name}` has no trained head to give a reward. Name a sequence classifier or a reward model.")
+
+
+def check_reward_model(config: PreTrainedConfig, label: str | None) -> None:
+    """What a saved model's config tells, before its weights load."""
+    kinds = config.architectures or []
+    if kinds and not hasattr(config, "auto_map") and not any("SequenceClassification" in kind for kind in kinds):
+        raise _headless(config.name_or_path)
+    label_index(config, label)
+
+
 def label_index(config: PreTrainedConfig, label: str | None) -> int | None:
     """Which output of a classifier is the reward; None for a model with one output."""
     name = config.name_or_path
-    if any(kind.endswith(("CausalLM", "LMHeadModel", "MaskedLM")) for kind in config.architectures or []):
-        raise InputError(f"`{name}` is a language model, with no trained head to give a reward. Name a reward model.")
     if config.num_labels == 1:
         return None
     for index, text in config.id2label.items():
-        if label is not None and text.casefold() == label.casefold():
+        if label is not None and text.casefold() == str(label).casefold():
             return int(index)
     found = "none is named" if label is None else f"`{label}` is not one of them"
     raise InputError(
@@ -48,8 +60,8 @@ def label_index(config: PreTrainedConfig, label: str | None) -> int | None:
     )
 
 
-def check_step_model(config: PreTrainedConfig) -> None:
-    if config.num_labels != 2 or not all("TokenClassification" in kind for kind in config.architectures or []):
+def check_step_model(config: PreTrainedConfig, kinds: Sequence[str]) -> None:
+    if config.num_labels != 2 or not all("TokenClassification" in kind for kind in kinds):
         raise InputError(
             f"`step_reward_funcs`: `{config.name_or_path}` is not a token-classification model with two labels."
         )
@@ -59,13 +71,16 @@ class _Frozen:
     """What reward models of both kinds share: loading, the length limit and batching."""
 
     loader: Any
+    adapter_labels: int  # an adapter does not say how many outputs its head has
 
     def __init__(
         self, source: str | PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, placement: Placement
     ) -> None:
         if isinstance(source, str):
             with unsharded_loading():
-                source = self.loader.from_pretrained(source, **placement.load_options)
+                source = self._load(source, placement.load_options)
+        elif base_of(source).get_output_embeddings() is not None:
+            raise _headless(type(source).__name__)
         self.model = source.to(placement.device).eval().requires_grad_(False)
         path = self.model.config.name_or_path
         trust = placement.load_options.get("trust_remote_code", False)
@@ -78,6 +93,15 @@ class _Frozen:
         bare, whole = self._encode("a"), self.tokenizer("a")["input_ids"]
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         self.frame = whole[:start], whole[start + len(bare) :]
+
+    def _load(self, name: str, options: dict[str, Any]) -> Any:
+        if base := adapter_base(name):
+            model = self.loader.from_pretrained(base, num_labels=self.adapter_labels, **options)
+            return PeftModel.from_pretrained(model, name)
+        model, report = self.loader.from_pretrained(name, output_loading_info=True, **options)
+        if report["missing_keys"]:
+            raise _headless(name)
+        return model
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -110,7 +134,7 @@ class _Frozen:
 class RewardModel(_Frozen):
     """Scores a prompt with its completion: a one-output model's value, or a label's probability or logit."""
 
-    loader = AutoModelForSequenceClassification
+    loader, adapter_labels = AutoModelForSequenceClassification, 1
 
     def __init__(
         self,
@@ -144,11 +168,11 @@ class RewardModel(_Frozen):
 class StepModel(_Frozen):
     """A process reward model: label 1's probability at each step's last token. A step includes its separator."""
 
-    loader = AutoModelForTokenClassification
+    loader, adapter_labels = AutoModelForTokenClassification, 2
 
     def __init__(self, source: str | PreTrainedModel, placement: Placement, separator: str) -> None:
         super().__init__(source, None, placement)
-        check_step_model(self.model.config)
+        check_step_model(self.model.config, [type(base_of(self.model)).__name__])
         self.separator = self._encode(separator)
 
     def __call__(

@@ -71,6 +71,11 @@ def is_reward_name(name: str) -> bool:
     return name in _NAMES or ".py:" in name
 
 
+def names_a_model(name: str) -> bool:
+    """Whether an entry of `reward_funcs` is a model's name or folder, and not a function's."""
+    return not is_reward_name(name) and not name.endswith(".py") and ("/" in name or "-" in name)
+
+
 def missing_arguments(func: Reward, columns: Iterable[str]) -> list[str]:
     """The required parameters of a reward function that neither the trainer nor the data's columns supply."""
     try:

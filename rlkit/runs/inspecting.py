@@ -6,10 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlkit.errors import InputError
+from rlkit.policy.adapters import adapter_base
 from rlkit.runs.models import check_has_weights
 from rlkit.runs.preparation import Prepared, build_trainer
 from rlkit.trainers.grpo import GRPOTrainer
-from rlkit.trainers.loading import adapter_base, load_weights
+from rlkit.trainers.loading import load_weights
 
 
 def inspector(prepared: Prepared, weights: Path | None = None, with_reference: bool = False) -> GRPOTrainer:

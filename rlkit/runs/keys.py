@@ -4,7 +4,7 @@ import math
 from dataclasses import MISSING, Field, fields
 from enum import Enum
 from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from trl import ModelConfig
 
@@ -18,6 +18,8 @@ from rlkit.trainers.validation import CHOICES, check_choice
 SECTIONS = (ModelConfig, DataSettings, RunSettings, PPOConfig)
 FIELDS: dict[str, Field] = {field.name: field for section in SECTIONS for field in fields(section) if field.init}
 
+# Not the fields' own types, which transformers' argument parser rewrites in place.
+_TYPES = {name: kind for section in SECTIONS for name, kind in get_type_hints(section).items()}
 _CHOICES = CHOICES | {
     "dtype": ["auto", "bfloat16", "float16", "float32"],
     "log_level": ["passive", "debug", "info", "warning", "error", "critical"],
@@ -35,7 +37,7 @@ _NAMES = {
 
 def convert(key: str, entry: Entry) -> Any:
     """The entry's value as the key's type."""
-    kinds = _alternatives(FIELDS[key].type)
+    kinds = _alternatives(_TYPES[key])
     if entry.value is None:
         return None
     value = _as_any(kinds, entry)
@@ -53,7 +55,7 @@ def convert(key: str, entry: Entry) -> Any:
 
 def takes_null(key: str) -> bool:
     """Whether null is a value of this key. For the others it stands for the default."""
-    return type(None) in _alternatives(FIELDS[key].type)
+    return type(None) in _alternatives(_TYPES[key])
 
 
 def _alternatives(kind: Any) -> tuple[Any, ...]:

@@ -11,9 +11,12 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCa
 from trl import get_peft_config
 
 from rlkit.errors import InputError
+from rlkit.policy.adapters import adapter_base
 from rlkit.policy.sharding import unsharded_loading
+from rlkit.rewards.models import check_reward_model, check_step_model
 from rlkit.runs.recipe import Recipe
-from rlkit.trainers.loading import adapter_base
+from rlkit.trainers.critic import check_value_model
+from rlkit.trainers.judging import is_model, labels_for
 
 
 def _fetch(load: Callable[..., Any], key: str, name: str, recipe: Recipe) -> Any:
@@ -27,7 +30,7 @@ def _fetch(load: Callable[..., Any], key: str, name: str, recipe: Recipe) -> Any
         return load(name, **options)
     except Exception as error:  # the Hub client and each tokenizer raise kinds of their own
         if Path(name).is_dir():
-            cause = f"that folder holds no usable model ({str(error).splitlines()[0]})"
+            cause = f"that folder lacks a usable config or tokenizer ({str(error).splitlines()[0]})"
         else:
             cause = "it is no folder, and the Hub has no model of that name that this machine can reach"
         raise InputError(
@@ -64,6 +67,28 @@ def read_tokenizer(recipe: Recipe) -> Any:
     return tokenizer
 
 
+def check_other_models(recipe: Recipe, policy: PreTrainedConfig, rewards: list[Any], step_rewards: list[Any]) -> None:
+    """The reward models among these rewards, and the critic's starting point."""
+
+    def read(key: str, name: str) -> PreTrainedConfig | None:
+        """None for an adapter, whose base's config says nothing of its head."""
+        config, base = read_config(key, name, recipe), adapter_base(name)
+        check_has_weights(key, name)
+        _fetch(AutoTokenizer.from_pretrained, key, base or name, recipe)
+        return None if base else config
+
+    names = [reward for reward in rewards if is_model(reward)]
+    for name, label in zip(names, labels_for(recipe.args, len(names)), strict=True):
+        if config := read("reward_model_name_or_path", name):
+            check_reward_model(config, label)
+    for name in filter(is_model, step_rewards):
+        if config := read("step_reward_funcs", name):
+            check_step_model(config, config.architectures or [])
+    if name := recipe.run.value_model:
+        check_has_weights("value_model", name)
+        check_value_model(read_config("value_model", name, recipe), policy)
+
+
 def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
     """The policy with its adapter, with shapes but no weights."""
     name = recipe.model.model_name_or_path
@@ -74,13 +99,16 @@ def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
             return model
         lora.inference_mode = False
         try:
-            return get_peft_model(model, lora)
+            adapted = get_peft_model(model, lora)
         except ValueError as error:
             layers = {name.split(".")[-1] for name, module in model.base_model.named_modules() if _is_linear(module)}
             raise InputError(
                 f"`lora_target_modules` does not fit this model: {str(error).splitlines()[0]} "
                 f"Use `all-linear`, or some of: {', '.join(sorted(layers))}."
             ) from error
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        raise InputError("`lora_target_modules` cannot hold the output layer. Put it in `lora_modules_to_save`.")
+    return adapted
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -15,15 +15,14 @@ from trl import get_peft_config, get_quantization_config
 
 from rlkit.data.prompts import Prompt, Prompts, load_prompts
 from rlkit.errors import InputError
-from rlkit.rewards.models import check_step_model, label_index
-from rlkit.rewards.registry import is_reward_name, missing_arguments, resolve_reward
+from rlkit.monitors.alarms import MONITORS
+from rlkit.rewards.registry import missing_arguments, names_a_model, resolve_reward
 from rlkit.runs import models
 from rlkit.runs.recipe import Recipe, located
 from rlkit.terminal import note
 from rlkit.trainers.arguments import check_dataset
-from rlkit.trainers.critic import check_value_model
 from rlkit.trainers.grpo import GRPOTrainer
-from rlkit.trainers.judging import check_rewards, is_model, labels_for
+from rlkit.trainers.judging import check_rewards, is_model
 from rlkit.trainers.ppo import PPOTrainer
 from rlkit.trainers.validation import check_choice
 
@@ -36,6 +35,7 @@ class Prepared:
     prompts: Prompts
     rewards: list[Callable | str]  # a string names a model
     step_rewards: list[Callable | str]
+    rollout_func: Callable | None
 
 
 def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
@@ -49,17 +49,28 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
         rewards = [*(run.reward_model_name_or_path or []), *_resolve(run.reward_funcs, recipe)]
         step_rewards = _resolve(run.step_reward_funcs, recipe)
         check_rewards(args, rewards, step_rewards)
-        _check_models(recipe, config, rewards, step_rewards)
+        models.check_other_models(recipe, config, rewards, step_rewards)
+        rollout_func = _function(run.rollout_func, recipe) if run.rollout_func else None
+        for name in run.stop_on_alarm if isinstance(run.stop_on_alarm, list) else []:
+            check_choice("stop_on_alarm", name, [*MONITORS, "hacking", "health"])
+        if run.stop_on_alarm and not run.monitors:
+            raise InputError("`stop_on_alarm` needs the monitors, and `monitors` is false.")
         limit = _prompt_limit(recipe, config)
 
     prompts = load_prompts(recipe.data, lambda batch: [len(ids) > limit for ids in encode(batch, tokenizer, recipe)])
     with located(recipe.name, recipe.places):
-        _check_columns(prompts.train.column_names, rewards, step_rewards)
+        if rollout_func is None:  # which may add columns of its own
+            _check_columns(prompts.train.column_names, rewards, step_rewards)
         if to_train:
             check_dataset(prompts.train, args)
             if args.eval_strategy != "no" and prompts.heldout is None:
                 raise InputError("`eval_steps` and `eval_strategy` need held-out prompts. Set `eval_dataset_name`.")
-    return Prepared(recipe, config, tokenizer, prompts, rewards, step_rewards)
+            if run.keep_best and (args.eval_strategy == "no" or prompts.spare is None):
+                raise InputError(
+                    "`keep_best` needs `eval_steps`, and held-out prompts beyond those of the final score to choose "
+                    "on. Set `max_eval_samples` below their number."
+                )
+    return Prepared(recipe, config, tokenizer, prompts, rewards, step_rewards, rollout_func)
 
 
 def encode(prompts: list[Prompt], tokenizer: Any, recipe: Recipe) -> list[list[int]]:
@@ -88,29 +99,13 @@ def _prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:
     return min(room, recipe.run.max_prompt_length or room)
 
 
+def _function(name: str, recipe: Recipe) -> Callable:
+    length = recipe.args.max_completion_length
+    return resolve_reward(name, max_completion_length=length, folders=[Path(recipe.name).parent])
+
+
 def _resolve(names: list[str] | None, recipe: Recipe) -> list[Callable | str]:
-    def one(name: str) -> Callable | str:
-        if not is_reward_name(name) and not name.endswith(".py") and ("/" in name or "-" in name):
-            return name
-        length = recipe.args.max_completion_length
-        return resolve_reward(name, max_completion_length=length, folders=[Path(recipe.name).parent])
-
-    return [one(name) for name in names or []]
-
-
-def _check_models(recipe: Recipe, policy: PreTrainedConfig, rewards: list[Any], step_rewards: list[Any]) -> None:
-    def read(key: str, name: str) -> PreTrainedConfig:
-        config = models.read_config(key, name, recipe)
-        models.check_has_weights(key, name)
-        return config
-
-    names = [reward for reward in rewards if is_model(reward)]
-    for name, label in zip(names, labels_for(recipe.args, len(names)), strict=True):
-        label_index(read("reward_model_name_or_path", name), label)
-    for name in filter(is_model, step_rewards):
-        check_step_model(read("step_reward_funcs", name))
-    if recipe.run.value_model:
-        check_value_model(read("value_model", recipe.run.value_model), policy)
+    return [name if names_a_model(name) else _function(name, recipe) for name in names or []]
 
 
 def _check_columns(columns: list[str], rewards: list[Any], step_rewards: list[Any]) -> None:
@@ -163,6 +158,7 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
         callbacks=callbacks,
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
+        rollout_func=prepared.rollout_func,
         step_reward_funcs=prepared.step_rewards,
         **critic,
     )

@@ -20,6 +20,7 @@ from rlkit.runs.spellings import RENAMED, Layer, merge, translate
 from rlkit.runs.yaml_file import read_mapping
 from rlkit.trainers.config import GRPOConfig
 from rlkit.trainers.ppo_config import PPOConfig
+from rlkit.trainers.presets import DEFAULTS, PRESETS
 from rlkit.trainers.privacy import SECRET_KEYS, without_secrets
 from rlkit.trainers.refusals import REFUSED
 
@@ -31,6 +32,7 @@ PATH_KEYS = (
     "reward_model_name_or_path",
     "step_reward_funcs",
     "value_model",
+    "rollout_func",
 )
 CRITIC_KEYS = {"value_model", *(f.name for f in fields(PPOConfig))} - {f.name for f in fields(GRPOConfig)}
 # Left out of a saved recipe: other spellings of a saved key, what only this launch knows, and what is refused anyway.
@@ -73,7 +75,9 @@ def load_recipe(source: str | Path | None, layers: Sequence[Layer] = (), process
     """
     path = locate(str(source)) if source else Path("command line")
     notes: list[str] = []
-    entries = merge([translate(layer, notes) for layer in (read_mapping(path) if source else {}, *layers)])
+    own, *later = [translate(layer, notes) for layer in (read_mapping(path) if source else {}, *layers)]
+    entries = merge([own, *later])
+    notes += _preset_notes(own, entries)
     _apply_environment(entries)
     for key, entry in entries.items():
         if key not in FIELDS:
@@ -87,6 +91,16 @@ def load_recipe(source: str | Path | None, layers: Sequence[Layer] = (), process
     places = {key: entry.place for key, entry in entries.items()}
     with located(str(path), places):
         return _resolve(path, values, processes, places, notes)
+
+
+def _preset_notes(own: Layer, entries: Layer) -> list[str]:
+    """Switching a file to another preset does little if the file sets that preset's keys, as a saved recipe does."""
+    chosen = entries.get("algorithm")
+    if chosen is None or chosen is own.get("algorithm") or chosen.text not in PRESETS:
+        return []
+    preset = DEFAULTS | PRESETS[chosen.text]
+    kept = [f"`{key}`" for key in preset if key in own and entries[key] is own[key] and own[key].value != preset[key]]
+    return [f"The recipe's own {', '.join(kept)} win over `algorithm: {chosen.text}`."] if kept else []
 
 
 def _apply_environment(entries: Layer) -> None:

@@ -52,8 +52,8 @@ def standing(folder: RunFolder, recipe: Recipe, data: str, fix: str = FIX) -> St
 
     saved, now = folder.settings(), recipe.settings
     ignored = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS}
-    differing = [key for key in saved if key in now and key not in ignored and not _same(key, saved[key], now[key])]
-    differing += _fit_batch(saved, facts["recipe_processes"], recipe)
+    differing = _fit_batch(saved, facts["recipe_processes"], recipe)
+    differing += [key for key in saved if key in now and key not in ignored and not _same(key, saved[key], now[key])]
     longer = _length(now, facts) > _length(saved, facts)
     if not longer and _length(now, facts) != _length(saved, facts):
         differing += [key for key in LENGTH_KEYS if saved[key] != now[key]]
@@ -95,6 +95,8 @@ def _fit_batch(saved: dict[str, Any], processes: int, recipe: Recipe) -> list[st
         args.per_device_train_batch_size = max(n for n in range(1, size + 1) if share % n == 0)
         args.gradient_accumulation_steps = share // args.per_device_train_batch_size
         args.steps_per_generation, args.generation_batch_size = parts * args.gradient_accumulation_steps, parts * rows
+        if not recipe.given.get("kl_horizon"):  # its default follows the batch
+            args.kl_horizon = recipe.settings["kl_horizon"] = saved["kl_horizon"]
     if (args.generation_batch_size, args.parts) == (rows * parts, parts):
         return []
     return [key for key in LAYOUT_KEYS if saved[key] != recipe.settings[key]]

@@ -11,3 +11,7 @@ class RunSettings:
     value_model: str | None = None
     chat_template: str | None = None
     max_prompt_length: int | None = None
+    rollout_func: str | None = None
+    monitors: bool = True
+    stop_on_alarm: list[str] | bool = False
+    keep_best: bool = False

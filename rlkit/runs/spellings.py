@@ -1,5 +1,6 @@
 """Keys of older TRL and open-r1 recipes, and keys that are other ways to set the same thing."""
 
+import re
 from dataclasses import replace
 
 from rlkit.errors import InputError
@@ -74,6 +75,8 @@ def translate(layer: Layer, notes: list[str]) -> Layer:
             continue
         if key == "scale_rewards" and isinstance(entry.value, bool):
             entry = replace(entry, text="group" if entry.value else "none")
+        if key == "step_separator" and entry.text:  # a shell passes \n as two characters
+            entry = replace(entry, text=re.sub(r"\\n(?![a-z])", "\n", entry.text))
         meanings = {RENAMED.get(key, key): entry}
         if key == "loss_type" and entry.value is not None:
             meanings = {name: Entry(word, entry.place, word) for name, word in LOSS_TYPES[convert(key, entry)].items()}

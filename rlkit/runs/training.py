@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from accelerate.utils import gather_object
 
-from rlkit.errors import InputError, RewardError
+from rlkit.errors import InputError, RewardError, RunError, is_out_of_memory
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.preparation import Prepared, build_trainer, prepare
 from rlkit.runs.progress import ProgressBar, SignalWarning
@@ -20,6 +20,7 @@ from rlkit.runs.recording import Recorder
 from rlkit.runs.resuming import LENGTH_KEYS, Standing, fingerprint, standing
 from rlkit.runs.scores import ScoreBefore, score_held_out, show_scores
 from rlkit.runs.stopping import Stopper
+from rlkit.runs.watching import BestKeeper, Watcher
 from rlkit.terminal import is_main_process, note, say
 from rlkit.trainers import checkpoints
 from rlkit.trainers.grpo import GRPOTrainer
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 
 def train(recipe: Recipe, overwrite: bool = False) -> int:
-    """Returns the exit status: 0, or 128 plus the signal that stopped the run."""
+    """Returns the exit status: 0, 1 if an alarm stopped the run, or 128 plus the signal that did."""
     prepared = prepare(recipe)
     folder, data = RunFolder(Path(recipe.args.output_dir)), fingerprint(prepared.prompts.train)
     for message in recipe.notes + prepared.prompts.notes:
@@ -47,7 +48,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> int:
         trainer = build_trainer(prepared)
         checkpoint = _on_main(lambda: _begin(folder, trainer, recipe, found, data))
         try:
-            return _run(trainer, folder, checkpoint)
+            return _run(trainer, prepared, folder, checkpoint)
         except BaseException as error:
             if is_main_process():
                 interrupted = isinstance(error, KeyboardInterrupt)
@@ -76,7 +77,7 @@ def _on_main(action: Callable[[], T]) -> T:
 
 
 def _summary(error: BaseException) -> str:
-    return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
 
 
 def _headline(prepared: Prepared) -> str:
@@ -134,14 +135,26 @@ def _machine(trainer: GRPOTrainer) -> dict[str, Any]:
     }
 
 
-def _run(trainer: GRPOTrainer, folder: RunFolder, checkpoint: Path | None) -> int:
+def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> int:
     stopper, bar, main = Stopper(), ProgressBar(), is_main_process()
-    callbacks = [stopper, *([ScoreBefore(trainer, folder)] if trainer.eval_dataset else [])]
-    for callback in callbacks + ([Recorder(trainer, folder), bar, SignalWarning()] if main else []):
-        trainer.add_callback(callback)
+    run = prepared.recipe.run
+    watcher = Watcher(folder, run.stop_on_alarm)
+    for callback in (
+        stopper,
+        trainer.eval_dataset and ScoreBefore(trainer, folder),
+        *([Recorder(trainer, folder), bar, SignalWarning()] if main else []),
+        run.monitors and watcher,
+        run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),
+    ):
+        if callback:
+            trainer.add_callback(callback)
     try:
         with stopper.listening():
             trainer.train(checkpoint)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunError) or not is_out_of_memory(error):
+            raise
+        raise RunError("Out of memory for the weights or the optimizer. Set `use_peft`, or shard with ZeRO.") from error
     except RewardError:
         # Every process raises this one, and between two steps, so the work so far can be kept.
         saved = folder.path / f"checkpoint-{trainer.state.global_step}"
@@ -152,10 +165,11 @@ def _run(trainer: GRPOTrainer, folder: RunFolder, checkpoint: Path | None) -> in
         bar.close()
 
     step = trainer.state.global_step
-    if stopper.signal and not trainer.is_done():
-        _on_main(lambda: folder.update(status="interrupted", steps=step))
+    if (stopper.signal or watcher.stopped_by) and not trainer.is_done():
+        reason = watcher.stopped_by and f"stopped by the alarm {watcher.stopped_by}"
+        _on_main(lambda: folder.update(status="interrupted", steps=step, error=reason))
         say(f"Stopped after step {step}, with a checkpoint. Run the same command to go on.")
-        return 128 + stopper.signal
+        return 128 + stopper.signal if stopper.signal else 1
     trainer.save_model()
     if trainer.eval_dataset:
         after = score_held_out(trainer)

@@ -45,7 +45,7 @@ class GRPOConfig(trl.GRPOConfig):
     repetition_ngram_size: int = 3
 
     # Reward models and process rewards
-    reward_model_label: list[str] | str | None = None
+    reward_model_label: list[str] | None = None
     reward_model_output: str = "probability"
     reward_ensemble: str | None = None
     reward_ensemble_std_coef: float = 1.0
@@ -55,7 +55,7 @@ class GRPOConfig(trl.GRPOConfig):
 
     # Sampling
     stop_token: str | None = None
-    stop_token_id: list[int] | int | None = None
+    stop_token_id: list[int] | None = None
     rollout_dtype: str | None = None
     fast_path: bool = True
 
@@ -95,6 +95,9 @@ class GRPOConfig(trl.GRPOConfig):
     def __post_init__(self) -> None:
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
+        for key in ("stop_token_id", "reward_model_label"):  # one value will do
+            if isinstance(getattr(self, key), int | str):
+                setattr(self, key, [getattr(self, key)])
         validation.check_values(self)
         refuse_unsupported(self)
         preset = DEFAULTS | PRESETS.get(self.algorithm or "", {})
@@ -107,6 +110,7 @@ class GRPOConfig(trl.GRPOConfig):
         self._suit_machine()
         self._run_trl_setup()
         launch.check_world(self)
+        launch.use_one_gpu(self)
         self._size_rollout(preset["parts"])
         if self.kl_target and self.kl_horizon is None:
             self.kl_horizon = 5.0 * self.generation_batch_size

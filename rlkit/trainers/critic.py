@@ -16,10 +16,11 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlkit.errors import InputError
+from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.modes import clone
 from rlkit.policy.sharding import gathered, is_sharded, unsharded_loading
 from rlkit.trainers.config import GRPOConfig
-from rlkit.trainers.loading import adapter_base, base_of, load_options
+from rlkit.trainers.loading import load_options
 
 
 def check_value_model(config: PreTrainedConfig, policy: PreTrainedConfig) -> None:
@@ -58,6 +59,8 @@ def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
             _copy_adapter(policy, critic)
     elif source is not None:
         critic.requires_grad_(True)
+    if not args.deepspeed_plugin:  # which keeps float32 copies itself
+        base_of(critic).score.float()  # in 16 bits, small steps would round away
     return critic
 
 

@@ -40,10 +40,9 @@ class Drawer:
         with self.tally.timing("sample"):
             keys = [(args.seed, int(self.held_out), prompt.position, member) for prompt, member in mine]
             texts, positions = [p.example["prompt"] for p, _ in mine], [p.position for p, _ in mine]
-            rows, extras = self.trainer.generate_rows(texts, positions, keys, group_size, greedy)
+            rows = self.trainer.generate_rows(texts, positions, keys, group_size, greedy)
         with self.tally.timing("reward"):
             call = self.call_for([prompt for prompt, _ in mine])
-            call.columns |= {name: v if isinstance(v, list) else [v] * share for name, v in extras.items()}
             return self._score_and_gather(rows, call)[: len(slots)]
 
     def call_for(self, prompts: Sequence[Prompt]) -> Call:

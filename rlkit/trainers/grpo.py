@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from rlkit.errors import InputError
 from rlkit.objective.kl import adapted_beta
+from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import Batch
 from rlkit.policy.modes import train_without_dropout
 from rlkit.policy.scoring import accept_routines
@@ -24,7 +25,7 @@ from rlkit.trainers.evaluation import Evaluation, evaluate_prompts
 from rlkit.trainers.filtering import Collected, collect
 from rlkit.trainers.guards import check_loss
 from rlkit.trainers.judging import Judge, as_list
-from rlkit.trainers.loading import base_of, prepare_policy
+from rlkit.trainers.loading import prepare_policy
 from rlkit.trainers.loss import policy_loss
 from rlkit.trainers.paths import choose_scorer
 from rlkit.trainers.rollout import Rollout, Row

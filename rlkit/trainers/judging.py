@@ -1,6 +1,7 @@
 """Build a run's rewards from what the user named, and score rows with them."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -47,6 +48,15 @@ def check_rewards(args: GRPOConfig, sources: Sequence[Any], step_sources: Sequen
             raise InputError(f"`{key}` is {weights}. Give one finite weight to each of the {expected} reward(s).")
     if step_sources and args.advantage == "leave_one_out":
         raise InputError("`step_reward_funcs` need `advantage` to be group, batch or gae, not leave_one_out.")
+    if args.reward_model_label and not models:
+        raise InputError("`reward_model_label` is set, and there is no reward model. Name one, or leave it out.")
+    kl_alone = args.beta and args.kl_placement == "reward" and not sources
+    if kl_alone and args.advantage == "group" and args.scale_rewards != "none":
+        warnings.warn(
+            "With step rewards alone, the KL in the reward is the whole outcome, and scaling makes it as large as the "
+            "steps' credit whatever `beta` is. Set `scale_rewards: none` or `kl_placement: loss`.",
+            stacklevel=2,
+        )
     if step_sources and not args.step_separator:
         raise InputError("`step_separator` is empty. Give the text between two steps, such as a line break.")
     if args.zero_variance_reward and not models:
@@ -107,6 +117,7 @@ class Judge:
     def score(self, rows: Sequence[Row], call: Call, tokenizer: PreTrainedTokenizerBase) -> None:
         """Fill in the rows' rewards. `call` holds the data set's columns for the same rows."""
         call.columns.update(
+            {name: [row.fields[name] for row in rows] for name in rows[0].fields},
             prompts=[row.prompt for row in rows],
             completions=[row.completion for row in rows],
             completion_ids=[list(row.completion_ids) for row in rows],

@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
+import torch
+
 from rlkit.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,10 +25,17 @@ def zero_stage(config: "GRPOConfig") -> int:
 
 def prepare_deepspeed_on_cpu(config: "GRPOConfig") -> None:
     """Skip the shared-memory extension, which takes DeepSpeed minutes to compile. Gloo does the same work."""
+    if not torch.accelerator.is_available() or (config.use_cpu and wants_deepspeed(config)):
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed guesses, and says so on standard output
     if config.use_cpu and wants_deepspeed(config):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def use_one_gpu(config: "GRPOConfig") -> None:
+    """A process that sees several GPUs uses the first. transformers would wrap the model in DataParallel."""
+    config._n_gpu = min(config.n_gpu, 1)
 
 
 def check_world(config: "GRPOConfig") -> None:

@@ -4,38 +4,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import HfHubHTTPError
-from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
-from torch import nn
-from transformers import PreTrainedModel
-from transformers.utils import find_adapter_config_file
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from trl.trainer.utils import create_model_from_path
 
 from rlkit.errors import InputError
+from rlkit.policy.adapters import adapter_base
 from rlkit.trainers.config import GRPOConfig
 
 logger = logging.getLogger("rlkit")
 
 
-def base_of(model: nn.Module) -> PreTrainedModel:
-    """The transformers model inside a PEFT wrapper. Its layers still hold the adapters."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def adapter_base(name: str) -> str | None:
-    """The base model, if `name` is a saved adapter and not a whole model."""
-    if (Path(name) / "config.json").is_file():
-        return None
-    try:
-        found = find_adapter_config_file(name)
-    except (OSError, ValueError, HfHubHTTPError):
-        return None  # loading it as a model will say what is wrong with the name
-    return PeftConfig.from_pretrained(name).base_model_name_or_path if found else None
-
-
 def load_options(args: GRPOConfig) -> dict[str, Any]:
-    options = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", **(args.model_init_kwargs or {})}
-    return options | {"device_map": None} if args.world_size > 1 or args.use_cpu else options
+    defaults = {"trust_remote_code": args.trust_remote_code, "dtype": "float32", "device_map": None}
+    return defaults | (args.model_init_kwargs or {})
 
 
 def load_weights(policy: Any, folder: Path, args: GRPOConfig) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from rlkit.errors import InputError
 from rlkit.objective.value import explained_variance, value_loss
+from rlkit.policy.adapters import base_of
 from rlkit.policy.modes import clone
 from rlkit.policy.scoring import accept_routines
 from rlkit.trainers import critic_engines
@@ -16,7 +17,6 @@ from rlkit.trainers.critic import build_critic
 from rlkit.trainers.grpo import GRPOTrainer
 from rlkit.trainers.guards import check_loss
 from rlkit.trainers.judging import as_list
-from rlkit.trainers.loading import base_of
 from rlkit.trainers.paths import choose_scorer
 from rlkit.trainers.ppo_config import PPOConfig
 from rlkit.trainers.rollout import Rollout
@@ -50,7 +50,9 @@ class PPOTrainer(GRPOTrainer):
             value_model = clone(value_model)  # the reward model must stay frozen
         super().__init__(model, rewards, args, *others, **named)
 
-        self.value_model = build_critic(value_model, self.model, self.args).to(self.args.device)
+        self.value_model = build_critic(value_model, self.model, self.args)
+        if not any(hasattr(module, "_hf_hook") for module in self.value_model.modules()):  # placed by a `device_map`
+            self.value_model.to(self.args.device)
         backbone = base_of(self.value_model)
         if self.args.activation_checkpointing:
             backbone.activation_checkpointing_enable({"use_reentrant": False})

@@ -19,8 +19,10 @@ class Row:
     completion_ids: list[int]
     live: list[bool]
     stopped: bool
-    sampled: list[float] | None = None
+    sampled: list[float] | None = None  # log-probs from a sampler that is not the trainer's own forward pass
+    own_logp: list[float] | None = None  # these two come from rlkit's sampler
     entropy: list[float] | None = None
+    fields: dict[str, Any] = field(default_factory=dict)  # what else a `rollout_func` returned
     scores: dict[str, float] = field(default_factory=dict)
     reward: float = float("nan")
     step_rewards: list[float] = field(default_factory=list)

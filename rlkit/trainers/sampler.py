@@ -8,13 +8,13 @@ from accelerate import Accelerator
 from torch import nn
 from trl.models import unwrap_model_for_generation
 
+from rlkit.policy.adapters import base_of
 from rlkit.policy.choosing import Chooser, Key, Sample, Sampling
 from rlkit.policy.merging import merged_linears
 from rlkit.policy.modes import evaluating
 from rlkit.policy.sampling import decode_plain, decode_shared
 from rlkit.policy.sharding import gathered, is_sharded
 from rlkit.trainers.config import GRPOConfig
-from rlkit.trainers.loading import base_of
 
 # Merging takes as long as it saves in about this many decoded positions.
 MERGE_FROM_LENGTH = 12

@@ -9,6 +9,17 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from rlkit.errors import RunError, is_out_of_memory
+
+MICRO_BATCH = "Lower `per_device_train_batch_size`, and raise `gradient_accumulation_steps` by the same factor"
+MEMORY_ADVICE = {
+    "sample": "while sampling. Lower `steps_per_generation`, `gradient_accumulation_steps`, `max_completion_length` "
+    "or, for held-out prompts, `per_device_eval_batch_size`",
+    "reward": f"in a reward. {MICRO_BATCH}",
+    "score": f"while scoring. {MICRO_BATCH}",
+    "update": f"in the update. {MICRO_BATCH}; or set `activation_checkpointing` or `use_peft`, or shard with ZeRO",
+}
+
 Extreme = Callable[..., float]
 
 
@@ -53,7 +64,12 @@ class Tally:
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise RunError(f"Out of memory {MEMORY_ADVICE[phase]}. `rlkit plan` estimates what fits.") from error
+            raise
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         self.seconds[phase] += time.perf_counter() - start

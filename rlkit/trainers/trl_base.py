@@ -1,7 +1,8 @@
-"""Everything that uses a private name of TRL or transformers' Trainer. `tests/trainers/test_trl_names.py` pins them."""
+"""The uses of private names of TRL and its Trainer. `tests/trainers/test_trl_options.py` pins them."""
 
 import copy
 import math
+import reprlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from trl.trainer.utils import redact_secrets
 
-from rlkit.errors import InputError
+from rlkit.errors import InputError, MisalignedRollout
 from rlkit.policy.choosing import Key, Sample
 from rlkit.trainers import checkpoints
 from rlkit.trainers.config import GRPOConfig
@@ -68,23 +69,26 @@ class TRLBase(trl.GRPOTrainer):
 
     def generate_rows(
         self, prompts: list[Any], positions: Sequence[int], keys: Sequence[Key], group_size: int, greedy: bool
-    ) -> tuple[list[Row], dict[str, Any]]:
-        """Complete prompts with vLLM, a `rollout_func` or rlkit's sampler. Also returns a `rollout_func`'s extras.
+    ) -> list[Row]:
+        """Complete prompts with vLLM, a `rollout_func` or rlkit's sampler.
 
         Every process must pass equally many prompts.
         """
         self._request = request = _Request(keys, greedy)
         with self._scratch_metrics(group_size):
             prompt_ids, ids, masks, completions, logps, _, extras, *_ = self._generate(prompts)
-        if not len(prompt_ids) == len(ids) == len(prompts):
-            raise InputError(f"`rollout_func` got {len(prompts)} prompts, and must return one completion for each.")
+        lists = [value for value in (prompt_ids, ids, masks, logps, *extras.values()) if isinstance(value, list)]
+        if any(len(value) != len(prompts) for value in lists):
+            raise InputError(f"`rollout_func` got {len(prompts)} prompts, and each list that it returns needs as many.")
 
         rows = []
         for index, tokens in enumerate(ids):
             tokens, own = [int(token) for token in tokens], masks[index] if masks else [1] * len(tokens)
             sampled = logps[index] if logps else None
             if len(own) != len(tokens) or (sampled is not None and len(sampled) != len(tokens)):
-                raise InputError(f"`rollout_func`, row {index}: `logprobs` and `env_mask` need one entry per token.")
+                raise MisalignedRollout(
+                    f"`rollout_func`, row {index}: `logprobs` and `env_mask` need one entry per token."
+                )
             end = ending(tokens, own, self.eos_token_ids)
             masked = end is None and self.args.mask_truncated_completions
             row = Row(
@@ -96,10 +100,12 @@ class TRLBase(trl.GRPOTrainer):
                 live=[bool(flag) and not masked for flag in own[:end]],
                 stopped=end is not None,
                 sampled=None if sampled is None else [math.nan if p is None else float(p) for p in sampled[:end]],
+                own_logp=request.samples[index].logp if request.samples else None,
+                fields={name: v[index] if isinstance(v, list) else v for name, v in extras.items()},
                 entropy=request.samples[index].entropy if request.samples else None,
             )
             rows.append(row)
-        return rows, extras
+        return rows
 
     @contextmanager
     def _scratch_metrics(self, group_size: int) -> Iterator[None]:
@@ -123,6 +129,13 @@ class TRLBase(trl.GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         request = self._request
+        context = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        for ids in prompt_ids:
+            if not 0 < len(ids) <= context - self.args.max_completion_length:
+                raise InputError(
+                    f"The prompt {reprlib.repr(self._tokenizer.decode(ids))} has {len(ids)} tokens. A prompt needs "
+                    f"one at least, and room for `max_completion_length` more in the model's {context}."
+                )
         if self.use_vllm and not request.greedy:
             return super()._generate_single_turn(prompt_ids, *args, **kwargs)
         request.samples = self.sampler.sample(self.model_wrapped, prompt_ids, request.keys, request.greedy)

@@ -42,7 +42,7 @@ POSITIVE = """per_device_train_batch_size per_device_eval_batch_size gradient_ac
     repetition_penalty kl_target kl_horizon reward_clip delta repetition_ngram_size num_train_epochs num_mini_batches
     total_episodes cliprange_value vllm_importance_sampling_clip_max""".split()  # noqa: SIM905
 NOT_NEGATIVE = """beta epsilon epsilon_high learning_rate zero_variance_tolerance max_refill_rounds overlong_buffer
-    missing_eos_penalty repetition_penalty_coef reward_ensemble_std_coef min_p seed data_seed stop_token_id lam vf_coef
+    missing_eos_penalty repetition_penalty_coef reward_ensemble_std_coef min_p seed data_seed lam vf_coef
     gamma value_learning_rate value_warmup_steps max_grad_norm weight_decay""".split()  # noqa: SIM905
 AT_MOST_ONE = ["top_p", "min_p", "gamma", "lam"]
 

@@ -98,6 +98,7 @@ def test_the_file_of_rollouts_stays_bounded(tmp_path, tiny_llama, monkeypatch):
         (["--per_device_train_batch_size", "80"], ["too few prompts"]),
         (["--max_completion_length", "256"], ["no room for a prompt"]),
         (["--use_peft", "--lora_target_modules", "query"], ["lora_target_modules", "q_proj"]),
+        (["--use_peft", "--lora_target_modules", "q_proj", "lm_head"], ["lora_modules_to_save"]),
         (["--reward_weights", "1", "2"], ["reward_weights"]),
         (["--report_to", "wand"], ["`wandb`"]),
     ],

@@ -11,7 +11,7 @@ from tests.kit.commands import REWARDS, command, largest_difference, lines, rlki
 FAULTY = (
     REWARDS
     + """
-import os, signal, time
+import gc, os, signal, time, torch
 
 def faulty(completions, trainer_state, **_):
     last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -92,7 +92,6 @@ def test_a_reward_that_fails_on_one_of_two_processes_ends_the_job_and_one_proces
 
 
 POISON = (
-    "import gc, torch; "
     "[m.register_full_backward_hook(lambda _, grads, __: (grads[0] * torch.inf,)) "
     "for m in gc.get_objects() if type(m).__name__ == 'LlamaRMSNorm']"
 )

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from rlkit.policy.adapters import base_of
 from rlkit.policy.architectures import VERIFIED, why_unverified
 from rlkit.policy.batch import Batch
 from rlkit.policy.head import from_logits
 from rlkit.policy.modes import train_without_dropout
 from rlkit.policy.scoring import Scorer, accept_routines
 from rlkit.trainers.critic import _with_head
-from rlkit.trainers.loading import base_of
 from rlkit.trainers.rollout import table
 from tests.kit import oracle
 from tests.kit.models import tiny, with_lora

@@ -4,12 +4,12 @@ from statistics import mean, stdev
 
 import pytest
 import torch
+from transformers import AutoModel, AutoModelForTokenClassification
 from transformers import AutoModelForSequenceClassification as Classifier
-from transformers import AutoModelForTokenClassification
 
 from rlkit.errors import InputError
 from rlkit.rewards.models import Placement, RewardModel, StepModel
-from tests.kit.models import CHARACTERS, save_tiny, tiny, tokenizer
+from tests.kit.models import CHARACTERS, save_tiny, tiny, tokenizer, with_lora
 from tests.kit.scripted import make_trainer
 
 CPU = Placement(torch.device("cpu"), batch_size=2)
@@ -83,9 +83,19 @@ def test_an_ensemble_mixes_with_functions_and_logs_its_disagreement(tmp_path, me
     assert disagreement == pytest.approx(mean(map(stdev, scores)), abs=1e-4)
 
 
-def test_a_language_model_is_no_reward_model(tmp_path, tiny_llama):
-    with pytest.raises(InputError, match="no trained head"):
-        make_trainer(tmp_path, tiny(), None, {"reward_funcs": tiny_llama})
+def test_a_model_without_a_head_is_no_reward_model(tmp_path, tiny_llama):
+    for source in (tiny_llama, save_tiny(tmp_path, auto=AutoModel), tiny()):
+        with pytest.raises(InputError, match="no trained head"):
+            RewardModel(source, OTHER, CPU, "LABEL_1", "logit")
+
+
+def test_a_head_put_on_a_language_model_works_in_memory_and_as_a_saved_adapter(tmp_path, tiny_llama):
+    model = with_lora(Classifier.from_pretrained(tiny_llama, num_labels=1), "SEQ_CLS")
+    model.save_pretrained(tmp_path)
+    for source in (model, str(tmp_path)):
+        assert RewardModel(source, OTHER, CPU, None, "logit")(["a"], ["b"]) == pytest.approx(
+            [logits(model, "ab").item()]
+        )
 
 
 def test_clipping_and_the_repetition_penalty_shape_the_reward(tmp_path):

@@ -107,6 +107,16 @@ def test_a_flag_wins_over_every_spelling_in_the_file(load, text, flags, expected
     assert {key: settings[key] for key in expected} == expected
 
 
+def test_a_preset_that_the_files_own_keys_overrule_is_named(load):
+    assert load("beta: 0.04\nepsilon: 0.2", "--algorithm", "dapo").notes == [
+        "The recipe's own `beta` win over `algorithm: dapo`."
+    ]
+
+
+def test_a_separator_can_be_typed_in_a_shell(load):
+    assert load("", "--step_separator", r"\n\n").args.step_separator == "\n\n"
+
+
 def test_older_keys_are_translated_or_named_as_having_no_effect(load):
     recipe = load(
         "torch_dtype: bfloat16\nwarmup_ratio: 0.1\ngradient_checkpointing: true\nmax_prompt_length: 512\n"

@@ -213,6 +213,21 @@ def test_the_reference_is_the_model_as_it_was_given(tmp_path, tiny_llama):
     assert all(torch.equal(start[name], value) for name, value in weights(trainer.ref_model).items())
 
 
+def test_a_copy_of_the_trained_model_uses_its_own_weights(tmp_path):
+    trainer = make_trainer(tmp_path, tiny(), max_steps=1)
+    trainer.train()
+    twin = copy.deepcopy(trainer.model)
+    twin.lm_head.weight.data.zero_()
+    assert twin(torch.tensor([[5, 6]])).logits.count_nonzero() == 0
+
+
+@pytest.mark.parametrize("prompt", ["", "a" * 250])
+def test_a_prompt_that_the_model_cannot_take_is_named(tmp_path, prompt):
+    trainer = sampling_trainer(tmp_path, options={"train_dataset": Dataset.from_dict({"prompt": [prompt] * 4})})
+    with pytest.raises(InputError, match=f"has {len(prompt)} tokens"):
+        trainer.train()
+
+
 def test_completions_and_what_rewards_log_reach_trls_table(tmp_path):
     def talkative(score, log_extra, log_metric, trainer_state, **_):
         log_extra("twice", [2 * value for value in score])

@@ -81,6 +81,15 @@ def test_with_lora_the_critic_is_an_adapter_and_a_head_on_the_policys_own_weight
     torch.testing.assert_close(oracle.values_of(again.value_model, row), oracle.values_of(loaded, row))
 
 
+def test_the_head_of_a_16_bit_critic_takes_small_steps(tmp_path):
+    options = {"value_model": critic().bfloat16(), "peft_config": LoraConfig()}
+    settings = {"bf16": True, "optim": "adamw_torch", "value_learning_rate": 3e-6}
+    trainer = make_trainer(tmp_path, tiny().bfloat16(), None, options, **PPO | settings)
+    trainer.train()
+    head = weights(trainer.value_model)["base_model.model.score.modules_to_save.default.weight"]
+    assert (head != critic().score.weight.bfloat16()).all()
+
+
 def test_during_warm_up_not_even_weight_decay_moves_the_policy(tmp_path):
     settings = {"value_warmup_steps": 6, "optim": "adamw_torch", "weight_decay": 0.5, "value_learning_rate": 0.01}
     trainer = make_trainer(tmp_path, tiny(), **PPO | settings)

@@ -1,0 +1,45 @@
+"""The doctor's check of the prompts and answers."""
+
+from collections import Counter
+from random import Random
+
+from rlkit.data.prompts import Prompts
+from rlkit.diagnostics.findings import Finding, Status, or_else
+from rlkit.rewards.answers import readable
+from rlkit.rewards.text import text_of
+from rlkit.terminal import excerpt
+
+ANSWERS_READ = 1000
+
+
+def _by_share(share: float) -> Status:
+    return "problem" if share > 0.5 else "warning"
+
+
+def check_data(prompts: Prompts, checks_answers: bool) -> list[Finding]:
+    train, findings = prompts.train, []
+    counts = Counter(
+        text_of(prompt) for batch in train.select_columns("prompt").iter(1000) for prompt in batch["prompt"]
+    )
+    if repeats := len(train) - len(counts):
+        text, times = counts.most_common(1)[0]
+        message = (
+            f'{repeats:,} of {len(train):,} training prompts are duplicates; "{excerpt(text)}" is there {times} times.'
+        )
+        findings.append(Finding("warning", f"{message} They weigh more: remove them from `dataset_name`."))
+    if prompts.overlap:
+        message = f"{prompts.overlap:,} held-out prompts are also in training, and are left out of the scores."
+        findings.append(Finding("warning" if prompts.heldout else "problem", f"{message} Check `eval_dataset_name`."))
+    if prompts.too_long:
+        message = f"{prompts.too_long:,} prompts are too long, and are left out."
+        fix = "Lower `max_completion_length`, or raise `max_prompt_length` if you set it."
+        findings.append(Finding(_by_share(prompts.too_long / (prompts.too_long + len(train))), f"{message} {fix}"))
+    if checks_answers and "solution" in train.column_names:
+        answers = train[Random(0).sample(range(len(train)), min(len(train), ANSWERS_READ))]["solution"]
+        if bad := [answer for answer in answers if not readable(answer)]:
+            message = (
+                f'{len(bad)} of {len(answers):,} gold answers tried are unreadable, such as "{excerpt(str(bad[0]))}".'
+            )
+            fix = "Their rows get no reward. Check `dataset_answer_column`, or mark the answer with `#### `."
+            findings.append(Finding(_by_share(len(bad) / len(answers)), f"{message} {fix}"))
+    return or_else(findings, f"{len(train):,} distinct training prompts; none is too long, and none is held out too.")

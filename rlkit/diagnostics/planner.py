@@ -1,0 +1,147 @@
+"""From a recipe and its models' configs to a job's sizes, and from those to a recommendation."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoModel, PreTrainedConfig
+
+from rlkit.diagnostics.costs import Job, Model, activations, memory
+from rlkit.errors import InputError
+from rlkit.policy.architectures import why_unverified
+from rlkit.rewards.registry import names_a_model
+from rlkit.runs import models
+from rlkit.runs.folder import RunFolder
+from rlkit.runs.recipe import Recipe, located
+
+USABLE = 0.9  # of a GPU's memory; fragmentation takes the rest
+DEFAULT_PROMPT = 256
+
+
+@dataclass(frozen=True)
+class Advice:
+    config: str | None  # None if nothing fits
+    job: Job | None
+    text: str
+
+
+def _shape(config: PreTrainedConfig, recipe: Recipe) -> Model:
+    skeleton, text = models.skeleton(config, recipe), config.get_text_config()
+    hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
+    head = getattr(text, "head_dim", None) or hidden // heads
+    inner = getattr(text, "intermediate_size", None) or getattr(text, "n_inner", None) or 4 * hidden
+    if experts := getattr(text, "num_experts_per_tok", None):
+        inner = experts * getattr(text, "moe_intermediate_size", inner)
+    # A gated MLP keeps four tensors of its inner width. GPT-2 spells its GELU out in single operations, and keeps six.
+    kept = 6 if getattr(text, "activation_function", "") == "gelu_new" else 4
+    return Model(
+        parameters=sum(p.numel() for p in skeleton.parameters()),
+        trainable=sum(p.numel() for p in skeleton.parameters() if p.requires_grad),
+        layers=text.num_hidden_layers,
+        hidden=hidden,
+        attention_width=heads * head,
+        cache_width=(getattr(text, "num_key_value_heads", None) or heads) * head,
+        mlp_kept=kept * inner,
+        vocabulary=text.vocab_size,
+    )
+
+
+def _reward_parameters(recipe: Recipe) -> int:
+    run = recipe.run
+    functions = [*(run.reward_funcs or []), *(run.step_reward_funcs or [])]
+    names = [*(run.reward_model_name_or_path or []), *filter(names_a_model, functions)]
+    configs = [models.read_config("reward_model_name_or_path", name, recipe) for name in names]
+    with torch.device("meta"):
+        return sum(AutoModel.from_config(config).num_parameters() for config in configs)
+
+
+def describe_job(recipe: Recipe, gpus: int, prompt: int | None) -> Job:
+    """`recipe` was loaded for that many processes. With 0 GPUs, the job runs on this machine's CPU."""
+    args, given, processes = recipe.args, recipe.given, max(1, gpus)
+    with located(recipe.name, recipe.places):
+        config = models.read_policy_config(recipe)
+        model, reward_parameters = _shape(config, recipe), _reward_parameters(recipe)
+    bf16 = bool(gpus) if given.get("bf16") is None else given["bf16"] or args.fp16
+    dtype = given.get("dtype") or ("bfloat16" if bf16 and model.lora else "float32")
+    dtype = str(config.dtype) if dtype == "auto" else dtype
+    return Job(
+        model=model,
+        gpus=processes,
+        stage=0,
+        rollout_rows=args.generation_batch_size,
+        step_rows=args.generation_batch_size // args.parts,
+        micro_batch=args.per_device_train_batch_size // processes,
+        group=args.num_generations,
+        passes=args.num_iterations,
+        prompt=prompt or recipe.run.max_prompt_length or DEFAULT_PROMPT,
+        completion=args.max_completion_length,
+        weight_bytes=2 if "16" in dtype else 4,
+        bf16=bf16,
+        optimizer_states=0 if args.optim == "sgd" else 2,
+        reference=bool(args.beta),
+        kl_in_reward=args.kl_placement == "reward",
+        critic=args.has_critic,
+        own_critic=bool(recipe.run.value_model),
+        reward_parameters=reward_parameters,
+        checkpointing=bool(args.activation_checkpointing),
+        fast=args.fast_path and not why_unverified(config),
+        on_cpu=not gpus,
+    )
+
+
+def recommend(job: Job, capacity: float) -> Advice:
+    """The least sharding that fits, and then the largest micro-batch that keeps the recipe's global batch."""
+    rows, room = job.step_rows // job.gpus, USABLE * capacity
+    sizes = [size for size in range(min(rows, 64), 0, -1) if rows % size == 0]
+    layouts: dict[str, dict[str, Any]] = {"single_gpu" if job.gpus == 1 else "multi_gpu": {"stage": 0}}
+    layouts |= {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3) if job.gpus > 1}
+    tries = [(name, layouts[name] | {"checkpointing": saves}) for saves in (False, True) for name in layouts]
+    for name, changes in [*tries, ("zero3_offload", {"stage": 3, "offload": True, "checkpointing": True})]:
+        for size in sizes:
+            fitted = replace(job, micro_batch=size, **changes)
+            if memory(fitted)["peak"] <= room:
+                flags = f"--per_device_train_batch_size {size} --gradient_accumulation_steps {rows // size}"
+                flags += f" --steps_per_generation {job.rollout_rows // (size * job.gpus)}"
+                return Advice(name, fitted, flags + " --activation_checkpointing" * fitted.checkpointing)
+    return Advice(
+        None, None, _why_nothing_fits(replace(job, stage=3, offload=True, checkpointing=True, micro_batch=1), room)
+    )
+
+
+def _why_nothing_fits(leanest: Job, room: float) -> str:
+    if memory(replace(leanest, rollout_rows=leanest.gpus, prompt=1, completion=1))["peak"] > room:
+        return (
+            "The policy does not fit whole on one GPU, where it is gathered for sampling. It needs tensor or pipeline "
+            "parallelism, which rlkit does not offer. `ds3_gather_for_generation: false` avoids the gathering, slowly."
+        )
+    if activations(leanest) + memory(leanest)["runtime"] > room:
+        return (
+            "One completion's activations do not fit, even with checkpointing. That needs sequence parallelism, which "
+            "rlkit does not offer. Lower `max_completion_length`."
+        )
+    return (
+        "A GPU's share of a rollout does not fit in its key-value cache. Lower `steps_per_generation`, "
+        "`gradient_accumulation_steps` or `max_completion_length`, or add GPUs."
+    )
+
+
+def project_hours(job: Job, recipe: Recipe, path: Path) -> dict[str, Any]:
+    """Scale a run's device time per completion trained on to this recipe's batch and steps."""
+    folder = RunFolder(path)
+    seconds = [record["step_time"] for record in folder.log("metrics") if record.get("step_time")]
+    if not seconds:
+        raise InputError(f"`--run`: {path} holds no run with timed steps.")
+    facts, saved = folder.facts(), folder.settings()
+    rows = saved["per_device_train_batch_size"] * saved["gradient_accumulation_steps"] * facts["recipe_processes"]
+    epoch = facts["epoch_steps"] * rows / job.step_rows
+    steps = recipe.args.max_steps if recipe.args.max_steps > 0 else recipe.args.num_train_epochs * epoch
+    hours = fmean(seconds) * facts["num_processes"] * job.step_rows / rows * steps / 3600
+    keys = ("model_name_or_path", "algorithm", "max_completion_length", "num_iterations", "use_peft")
+    return {
+        "gpu_hours": hours,
+        "wall_hours": hours / job.gpus,
+        "measured_on": facts["hardware"]["gpu"] or facts["hardware"]["device"],
+        "differs_in": [key for key in keys if saved[key] != recipe.settings[key]],
+    }

@@ -1,0 +1,45 @@
+"""The doctor's check of how prompts start and completions end."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from rlkit.diagnostics.findings import Finding, or_else
+from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.rollout import Row
+
+# Below this share of completions, a special token is a stray sample and not the model's way to end.
+HABIT = 0.25
+
+
+def check_tokens(rows: Sequence[Row], trainer: GRPOTrainer) -> list[Finding]:
+    args, tokenizer, findings = trainer.args, trainer.text_tokenizer, []
+    special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+    emitted = Counter(id_ for row in rows for id_ in special.intersection(row.completion_ids))
+    for id_, count in emitted.items():
+        if id_ not in trainer.eos_token_ids and count > HABIT * len(rows):
+            message = (
+                f"{count} of {len(rows)} completions hold {tokenizer.convert_ids_to_tokens(id_)}, which is not a stop "
+                f"token, so sampling goes on past it. If it ends a turn, set `stop_token_id: {id_}`."
+            )
+            findings.append(Finding("problem", message))
+
+    cut = fmean(not row.stopped for row in rows)
+    if cut > 0.3:
+        lost = args.mask_truncated_completions and cut > 0.8
+        effect = "and `mask_truncated_completions` drops them" if lost else "which matters if their answer comes last"
+        message = f"{cut:.0%} of completions are cut off at {args.max_completion_length} tokens, {effect}."
+        findings.append(Finding("problem" if lost else "warning", f"{message} See `max_completion_length`."))
+
+    if any(row.prompt_ids[:2] == [tokenizer.bos_token_id] * 2 for row in rows):
+        message = f"Prompts begin with the start token {tokenizer.bos_token} twice."
+        findings.append(Finding("problem", f"{message} Take one out of `chat_template` or `prompt_template`."))
+
+    bare = all(isinstance(row.prompt, str) and not special.intersection(row.prompt_ids[1:]) for row in rows)
+    if tokenizer.chat_template and bare:
+        message = (
+            "This is a chat model, and it is given bare text. Unless you mean that, set `use_chat_template: true`."
+        )
+        findings.append(Finding("warning", message))
+    return or_else(findings, f"{1 - cut:.0%} of completions end with a stop token, and prompts start as they should.")

@@ -1,0 +1,1 @@
+"""Alarms, read from the metrics that a run logs."""

@@ -1,0 +1,56 @@
+"""What holds for the project as a whole."""
+
+import ast
+import re
+from dataclasses import fields
+
+import pytest
+import trl
+
+import rlkit
+import rlkit.rewards
+from rlkit.runs.keys import FIELDS
+from tests.kit.commands import ROOT
+
+SHARED = ["errors", "files", "terminal"]
+ORDER = ["objective", "policy", "rewards", "data", "trainers", "monitors", "runs", "compare", "diagnostics", "cli"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_point_up_the_list(package):
+    names = {name for path in (ROOT / "rlkit" / package).glob("*.py") for name in imports(path)}
+    used = {name.split(".")[1] for name in names if name.startswith("rlkit.")}
+    assert used and used <= {*SHARED, *ORDER[: ORDER.index(package) + 1]}
+    if package == "objective":
+        assert used == {"objective"}
+        assert {name.split(".")[0] for name in names} <= {"rlkit", "torch", "typing", "collections", "math"}
+
+
+def test_the_public_names():
+    assert sorted(rlkit.__all__) == ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer"]
+    assert sorted(rlkit.rewards.__all__) == ["accuracy", "arithmetic_steps", "format", "tag_count"]
+
+
+def test_every_key_that_is_not_trls_is_documented():
+    trls = {field.name for section in (trl.GRPOConfig, trl.ModelConfig) for field in fields(section)}
+    text = "".join(page.read_text() for page in PAGES)
+    assert [key for key in FIELDS.keys() - trls if not re.search(f"`{key}[`:]", text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
