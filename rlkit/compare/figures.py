@@ -105,7 +105,7 @@ def _over_seeds(arm: Arm, name: str, axis: str) -> tuple[np.ndarray, np.ndarray]
 
 
 def _curves(study: Study, axis: str) -> Figure | None:
-    names = [name for name in CURVES if any(run.curve(name, axis) for run in study.runs)]
+    names = [name for name in CURVES if any(value for run in study.runs for _, value in run.curve(name, axis))]
     if not names:
         return None
     rows = -(-len(names) // 3)

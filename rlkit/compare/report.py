@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.compare.figures import draw_figures
-from rlkit.compare.study import AXES, Study
+from rlkit.compare.study import AXES, Study, differing_keys
 from rlkit.compare.summary import summarise
 from rlkit.compare.tables import CSV_COLUMNS, Table, summary_tables, write_csv
 from rlkit.errors import InputError
@@ -85,8 +85,11 @@ def _alarms(study: Study) -> Table:
 
 
 def _settings(study: Study) -> Table:
-    keys = list(dict.fromkeys(key for arm in study.arms for key in arm.settings))
-    rows = [[key, *(str(arm.settings.get(key, "")) for arm in study.arms)] for key in keys]
+    """With what the presets filled in, once every arm has begun a run."""
+    settings = [next((run.settings for run in arm.runs.values() if run.settings), {}) for arm in study.arms]
+    if not all(settings) or not differing_keys(settings):
+        settings = [arm.settings for arm in study.arms]
+    rows = [[key, *(str(own.get(key, "-")) for own in settings)] for key in differing_keys(settings)]
     return Table("Settings that differ", ["key", *(arm.name for arm in study.arms)], rows)
 
 

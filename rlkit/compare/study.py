@@ -24,13 +24,16 @@ class Run:
     metrics: list[dict[str, Any]]
     evaluation: dict[str, Any]
     alarms: list[dict[str, Any]]
+    settings: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
         facts = folder.facts()
         status = facts.get("status", "not started")
-        return cls(path, status, facts.get("error"), folder.log("metrics"), folder.evaluation(), folder.log("alarms"))
+        settings = folder.settings() if (path / "recipe.yaml").is_file() else {}
+        logs = folder.log("metrics"), folder.evaluation(), folder.log("alarms")
+        return cls(path, status, facts.get("error"), *logs, settings)
 
     def score(self, metric: str) -> float | None:
         """The final held-out score."""
@@ -120,14 +123,18 @@ def _runs_in(folder: Path) -> list[Path]:
 def _group(paths: list[Path]) -> list[Arm]:
     arms: list[Arm] = []
     for path in paths:
-        saved = RunFolder(path).settings() if (path / "recipe.yaml").is_file() else {}
-        seed, settings = saved.get("seed", 0), {k: v for k, v in saved.items() if k not in _INCIDENTAL}
+        run = Run.read(path)
+        seed, settings = run.settings.get("seed", 0), {k: v for k, v in run.settings.items() if k not in _INCIDENTAL}
         arm = next((arm for arm in arms if arm.settings == settings and seed not in arm.runs), None)
         if arm is None:
             name = path.resolve().name
             taken = name.startswith("seed-") or any(other.name == name for other in arms)
             arms.append(arm := Arm(str(path) if taken else name, settings, {}))
-        arm.runs[seed] = Run.read(path)
-    keys = dict.fromkeys(key for arm in arms for key in arm.settings)
-    differing = [key for key in keys if any(arm.settings.get(key) != arms[0].settings.get(key) for arm in arms)]
-    return [Arm(arm.name, {key: arm.settings.get(key) for key in differing}, arm.runs) for arm in arms]
+        arm.runs[seed] = run
+    keys = differing_keys([arm.settings for arm in arms])
+    return [Arm(arm.name, {key: arm.settings.get(key) for key in keys}, arm.runs) for arm in arms]
+
+
+def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for own in settings for key in own if key not in _INCIDENTAL)
+    return [key for key in keys if any(own.get(key) != settings[0].get(key) for own in settings)]
