@@ -43,6 +43,16 @@ def append_lines(path: Path, records: Iterable[Any]) -> None:
         file.write("".join(to_json(record) + "\n" for record in records))
 
 
+def last_line(path: Path) -> dict[str, Any]:
+    """The last whole record, without reading the rest; empty if there is none."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - (1 << 16)))
+            return json.loads(file.read().split(b"\n")[-2])
+    except (OSError, IndexError, ValueError):
+        return {}
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file that may be missing, or cut off in its last line."""
     if not path.exists():

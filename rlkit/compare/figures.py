@@ -98,7 +98,7 @@ def _over_seeds(arm: Arm, name: str, axis: str) -> tuple[np.ndarray, np.ndarray]
         return None
     places = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
     places = places[np.unique(np.linspace(0, len(places) - 1, 400).astype(int))]
-    values = np.array([np.interp(places, *curve.T, left=np.nan, right=np.nan) for curve in curves])
+    values = np.array([np.interp(places, curve[:, 0], curve[:, 1], left=np.nan, right=np.nan) for curve in curves])
     # Where most seeds have ended, the mean would jump to those that have not.
     covered = (~np.isnan(values)).sum(axis=0) * 2 >= len(curves)
     return places[covered], values[:, covered]
@@ -139,7 +139,8 @@ def _reward_against_kl(study: Study) -> Figure | None:
         records = [record for run in arm.runs.values() for record in run.metrics]
         points = [(r["kl"], r["reward"]) for r in records if r.get("kl") is not None and r.get("reward") is not None]
         if points:
-            axes.scatter(*np.array(points).T, s=9, alpha=0.6, linewidths=0, color=_look(index)["color"])
+            kl, reward = zip(*points, strict=True)
+            axes.scatter(kl, reward, s=9, alpha=0.6, linewidths=0, color=_look(index)["color"])
     _legend(figure, study.arms)
     return figure if axes.collections else None
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rlkit.files import last_line
 from rlkit.runs.folder import RunFolder
 from rlkit.terminal import console, excerpt, note, say
 
@@ -135,7 +136,6 @@ class Scheduler:
 
     def _activity(self) -> str:
         def step(job: Job) -> int:
-            records = RunFolder(job.folder).log("metrics")
-            return records[-1]["step"] if records else 0
+            return last_line(job.folder / "metrics.jsonl").get("step", 0)
 
         return "  |  ".join(f"{excerpt(job.label, 40)}: step {step(job)}" for job, _ in self.running.values())

@@ -44,7 +44,8 @@ class Run:
 
     def curve(self, name: str, axis: str) -> list[tuple[float, float]]:
         """A metric against an axis. Held-out scores include those before and after training."""
-        points, place = {}, 0
+        points: dict[float, float] = {}
+        place: float = 0
         for record in self.metrics:
             place = record.get(axis, place)
             if record.get(name) is not None:

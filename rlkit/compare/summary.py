@@ -71,7 +71,7 @@ def _paired(scores: Scores, baseline: Scores) -> list[float]:
 
 
 def _against_baseline(study: Study, scores: list[Scores], resolution: float) -> list[dict[str, Any]]:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for arm, own in zip(study.arms, scores, strict=True):
         if rows:
             comparison = compare(_paired(own, scores[0]), len(scores) - 1, resolution)

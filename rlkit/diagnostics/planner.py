@@ -95,19 +95,17 @@ def recommend(job: Job, capacity: float) -> Advice:
     """The least sharding that fits, and then the largest micro-batch that keeps the recipe's global batch."""
     rows, room = job.step_rows // job.gpus, USABLE * capacity
     sizes = [size for size in range(min(rows, 64), 0, -1) if rows % size == 0]
-    layouts: dict[str, dict[str, Any]] = {"single_gpu" if job.gpus == 1 else "multi_gpu": {"stage": 0}}
-    layouts |= {f"zero{stage}": {"stage": stage} for stage in (1, 2, 3) if job.gpus > 1}
-    tries = [(name, layouts[name] | {"checkpointing": saves}) for saves in (False, True) for name in layouts]
-    for name, changes in [*tries, ("zero3_offload", {"stage": 3, "offload": True, "checkpointing": True})]:
+    stages = {"single_gpu": 0} if job.gpus == 1 else {"multi_gpu": 0, "zero1": 1, "zero2": 2, "zero3": 3}
+    tries = [(name, replace(job, stage=stages[name], checkpointing=on)) for on in (False, True) for name in stages]
+    leanest = replace(job, stage=3, offload=True, checkpointing=True)
+    for name, layout in [*tries, ("zero3_offload", leanest)]:
         for size in sizes:
-            fitted = replace(job, micro_batch=size, **changes)
+            fitted = replace(layout, micro_batch=size)
             if memory(fitted)["peak"] <= room:
                 flags = f"--per_device_train_batch_size {size} --gradient_accumulation_steps {rows // size}"
                 flags += f" --steps_per_generation {job.rollout_rows // (size * job.gpus)}"
                 return Advice(name, fitted, flags + " --activation_checkpointing" * fitted.checkpointing)
-    return Advice(
-        None, None, _why_nothing_fits(replace(job, stage=3, offload=True, checkpointing=True, micro_batch=1), room)
-    )
+    return Advice(None, None, _why_nothing_fits(replace(leanest, micro_batch=1), room))
 
 
 def _why_nothing_fits(leanest: Job, room: float) -> str:

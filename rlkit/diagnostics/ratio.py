@@ -90,9 +90,9 @@ def _follows_the_weights(trainer: GRPOTrainer, prompts: Sequence[Prompt], eviden
     try:
         for parameter in parameters:
             parameter.data += 0.02 * torch.randn_like(parameter)
-        trainer.state.global_step += 1  # which makes TRL send vLLM the weights
+        trainer.weights_changed()
         return _measure(trainer, _sample(trainer, prompts))[0].sampler_gap <= 10 * TOLERANCE
     finally:
-        trainer.state.global_step -= 1
+        trainer.weights_changed()
         for parameter, value in zip(parameters, saved, strict=True):
             parameter.data.copy_(value)

@@ -18,6 +18,8 @@ from typing import Any
 
 from rlkit.errors import RewardError, is_out_of_memory
 
+LARGEST = 1e100  # a variance squares rewards, and must stay finite
+
 
 @dataclass
 class Call:
@@ -130,9 +132,7 @@ def _number(value: Any, name: str, label: str) -> float:
         return math.nan
     if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
         value = value.item()
-    if (
-        not isinstance(value, int | float | Fraction) or abs(value) > 1e100
-    ):  # beyond this, the square in a variance is not finite
+    if not isinstance(value, int | float | Fraction) or value > LARGEST or value < -LARGEST:
         raise RewardError(
             f"Reward function `{name}` returned {reprlib.repr(value)} for {label}. "
             "Return a finite number, or None to leave the row unscored."

@@ -11,7 +11,7 @@ from trl import ModelConfig
 from rlkit.data.settings import DataSettings
 from rlkit.errors import InputError
 from rlkit.runs.settings import RunSettings
-from rlkit.runs.yaml_file import Entry
+from rlkit.runs.yaml_file import Entry, scalar
 from rlkit.trainers.ppo_config import PPOConfig
 from rlkit.trainers.validation import CHOICES, check_choice
 
@@ -65,6 +65,8 @@ def _alternatives(kind: Any) -> tuple[Any, ...]:
 def _as_any(kinds: tuple[Any, ...], entry: Entry) -> Any:
     """The narrowest reading that fits. Anything can be text, and one value can be a list of one."""
     value, plain = entry.value, {get_origin(kind) or kind: kind for kind in kinds}
+    if isinstance(value, str) and str not in plain:  # a number in quotes is still that number
+        value = scalar(value, entry.place).value
     number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
     if bool in plain and str(value).lower() in _BOOLEANS:
         return _BOOLEANS[str(value).lower()]

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from rlkit.files import append_lines, read_lines, write_lines
+from rlkit.files import append_lines, last_line, read_lines, write_lines
 from rlkit.rewards.text import text_of
 from rlkit.runs.folder import RunFolder
 from rlkit.trainers.grpo import GRPOTrainer
@@ -40,8 +40,8 @@ class Recorder(TrainerCallback):
         self._last_step = -1
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if records := self.folder.log("metrics"):
-            self._seconds_before, self._last_step = records[-1]["seconds"], records[-1]["step"]
+        if record := last_line(self.folder.path / "metrics.jsonl"):
+            self._seconds_before, self._last_step = record["seconds"], record["step"]
         self._start = time.monotonic()
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:

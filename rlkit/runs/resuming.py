@@ -21,6 +21,7 @@ FREE_KEYS = frozenset(
     save_strategy save_steps save_total_limit push_to_hub hub_model_id use_cpu dataloader_pin_memory ddp_timeout
     per_device_eval_batch_size activation_checkpointing activation_checkpointing_kwargs fast_path pad_to_multiple_of
     vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization monitors stop_on_alarm
+    vllm_group_port vllm_server_timeout logging_steps logging_strategy logging_first_step
     """.split()  # noqa: SIM905
 )
 
@@ -76,6 +77,8 @@ def _same(key: str, saved: Any, now: Any) -> bool:
         return saved == now
     if isinstance(saved, list):
         return len(saved) == len(now) and all(_same(key, *pair) for pair in zip(saved, now, strict=True))
+    if os.path.abspath(saved) == now:
+        return True
     gone = os.path.isabs(saved) and not os.path.exists(saved.split(".py:")[0] + ".py" * (".py:" in saved))
     return gone and Path(saved).name == Path(now).name
 

@@ -18,6 +18,8 @@ RENAMED = PPO_SPELLINGS | {
     "evaluation_strategy": "eval_strategy",
     "no_cuda": "use_cpu",
     "dataset_config_name": "dataset_config",
+    "dataset_configs": "dataset_config",
+    "dataset_mixture": "datasets",
     "hub_model_revision": "hub_revision",
     "vllm_max_model_len": "vllm_max_model_length",
     "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
@@ -35,10 +37,12 @@ NO_EFFECT = {
     "use_liger_loss": "rlkit scores through TRL's fused head",
     "ignore_bias_buffers": "no supported model needs it",
     "dataset_num_proc": "data is read in one process",
+    "dataloader_num_workers": "data is read in one process",
     "preprocessing_num_workers": "data is read in one process",
     "local_rollout_forward_batch_size": "scoring uses `per_device_train_batch_size`",
     "num_sample_generations": "samples are in rollouts.jsonl",
     "logging_dir": "trackers choose their own folder",
+    "save_only_model": "a checkpoint holds all that a resume needs",
     "save_safetensors": "weights are always safetensors",
     "wandb_log_unique_prompts": "see `log_unique_prompts`",
     "wandb_entity": "set WANDB_ENTITY",
@@ -75,6 +79,8 @@ def translate(layer: Layer, notes: list[str]) -> Layer:
             continue
         if key == "scale_rewards" and isinstance(entry.value, bool):
             entry = replace(entry, text="group" if entry.value else "none")
+        if key == "dataset_configs" and isinstance(entry.children, list) and len(entry.children) == 1:
+            entry = entry.children[0]
         if key == "step_separator" and entry.text:  # a shell passes \n as two characters
             entry = replace(entry, text=re.sub(r"\\n(?![a-z])", "\n", entry.text))
         meanings = {RENAMED.get(key, key): entry}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +12,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.terminal import is_main_process
 
+# A scheduler signals every process of a job, and a launcher among them passes the signal on again.
+ECHO_SECONDS = 2
+
 
 class Stopper(TrainerCallback):
     def __init__(self) -> None:
-        self._received = 0
+        self._received, self._received_at = 0, 0.0
         self.signal = 0  # the one that stopped the run, the same on every process
 
     @contextmanager
@@ -27,9 +31,14 @@ class Stopper(TrainerCallback):
                 signal.signal(number, handler)
 
     def _receive(self, number: int, _: Any) -> None:
-        self._received = number
-        # The second signal gets the default action, which unlike a handler does not wait for torch to return.
-        for either in (signal.SIGINT, signal.SIGTERM):
+        if self._received:
+            if time.monotonic() > self._received_at + ECHO_SECONDS:
+                os._exit(128 + number)
+            return
+        self._received, self._received_at = number, time.monotonic()
+        # Unlike a handler, the default action does not wait for torch to return. But it cannot tell an echo.
+        echoes = number == signal.SIGTERM and (os.environ.get("WORLD_SIZE", "1") != "1" or "SLURM_JOB_ID" in os.environ)
+        for either in (signal.SIGINT,) if echoes else (signal.SIGINT, signal.SIGTERM):
             signal.signal(either, signal.SIG_DFL)
         if is_main_process():
             os.write(2, b"\nSaving after this step. A second signal stops at once.\n")

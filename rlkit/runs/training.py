@@ -99,7 +99,8 @@ def _begin(folder: RunFolder, trainer: GRPOTrainer, recipe: Recipe, found: Stand
     """Make the folder ready, and return the checkpoint to go on from. Nothing changes if that cannot be resumed."""
     args = trainer.args
     checkpoint = checkpoints.newest_complete(folder.path) if found.holds_run else None
-    if args.resume_from_checkpoint not in (None, "true", "True", "false", "False"):
+    # A named checkpoint starts a run. Once the run has its own, a restart must not fall back on it.
+    if not checkpoint and args.resume_from_checkpoint not in (None, "true", "True", "false", "False"):
         checkpoint = Path(args.resume_from_checkpoint)
     if checkpoint:
         checkpoints.check_resumable(checkpoint, trainer.layout())
@@ -112,6 +113,8 @@ def _begin(folder: RunFolder, trainer: GRPOTrainer, recipe: Recipe, found: Stand
         folder.save_settings(folder.settings() | {key: recipe.settings[key] for key in LENGTH_KEYS})
         folder.update(status="running", error=None, **_machine(trainer))
         return checkpoint
+    if checkpoint and folder.path.resolve() == checkpoint.resolve().parent:
+        raise InputError(f"`--overwrite` would delete {checkpoint}. Resume it into another `output_dir`.")
     if folder.facts() or folder.has_weights():
         folder.clear()
     folder.save_settings(recipe.settings)

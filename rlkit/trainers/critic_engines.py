@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from rlkit.policy.sharding import gathered
-from rlkit.trainers.guards import guard_gradients
+from rlkit.trainers.guards import check_engine_stepped, guard_gradients
 
 
 class Replicated:
@@ -68,6 +68,7 @@ class Sharded:
         self.model.backward(loss * self.accelerator.num_processes, scale_wrt_gas=False)
         if last:
             self.model.step()
+            check_engine_stepped(self.model, "critic")
 
     def save(self, folder: Path) -> None:
         self.model.save_checkpoint(folder / "critic_state", exclude_frozen_parameters=True)

@@ -53,7 +53,9 @@ def evaluate_prompts(trainer: TRLBase, judge: Judge, dataset: Iterable[dict[str,
             row for at in range(0, len(prompts), step) for row in drawer.draw(prompts[at : at + step], size, greedy)
         ]
 
-    with own_randomness(args.seed), evaluating(trainer.model):
+    # Processes that run one vLLM engine together must draw alike, and all others must not.
+    seed = args.seed + args.process_index // args.vllm_tensor_parallel_size
+    with own_randomness(seed), evaluating(trainer.model):
         sampled = complete(samples, greedy=False)
         metrics = {"n": len(prompts), **describe_rows(sampled), **drawer.logged_means()}
         # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.

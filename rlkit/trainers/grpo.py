@@ -245,6 +245,8 @@ class GRPOTrainer(TRLBase):
         self.record(metrics | self._rollout_metrics, totals | {"sampled_prompts": self.stream.position})
         self.tally, self._rollout_metrics = Tally(), {}
 
+        if self.state.global_step + 1 == self.state.max_steps and args.logging_strategy != "no":
+            self.control.should_log = True  # or the steps since the last log would be lost
         if (self.state.global_step + 1) % args.updates_per_rollout == 0:
             self.rollout = None
             if self._epochs_used_up():
@@ -271,10 +273,12 @@ class GRPOTrainer(TRLBase):
         if resume_from_checkpoint:
             checkpoints.check_resumable(Path(resume_from_checkpoint), self.layout())
         self._start_afresh()
+        self.weights_changed()
         try:
             return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
         finally:
             self.model.train()
+            self.weights_changed()  # by `load_best_model_at_end`
 
     def save_progress(self, folder: Path) -> None:
         if self.args.should_save:

@@ -15,8 +15,14 @@ def check_loss(loss: Tensor, owner: str, step: int) -> None:
         raise NonFiniteError(f"The {owner}'s loss is {loss.item()} in step {step}. {ADVICE}")
 
 
+def check_engine_stepped(engine: Any, owner: str) -> None:
+    """DeepSpeed skips a step whose gradient it finds not finite, and says nothing."""
+    if not engine.was_step_applied():
+        raise NonFiniteError(f"The {owner}'s gradient is not finite. {ADVICE}")
+
+
 def guard_gradients(optimizer: Any, owner: str) -> None:
-    """Check the gradient inside the optimizer's step, the one place that every DeepSpeed stage passes through."""
+    """Check the gradient inside the optimizer's step, where DeepSpeed's own check may have let it through."""
     while not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "optimizer"):
         optimizer = optimizer.optimizer
 

@@ -14,6 +14,8 @@ logger = logging.getLogger("rlkit")
 
 def choose_scorer(model: PreTrainedModel, args: GRPOConfig, role: str = "policy") -> Scorer:
     unverified = why_unverified(model.config)
+    if role == "policy" and not hasattr(model.get_output_embeddings(), "bias"):
+        unverified = "its output layer is not a plain linear one"
     fast = args.fast_path and not unverified
     obstacle = None
     if zero_stage(args) == 3:

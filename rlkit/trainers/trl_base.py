@@ -21,7 +21,7 @@ from rlkit.errors import InputError, MisalignedRollout
 from rlkit.policy.choosing import Key, Sample
 from rlkit.trainers import checkpoints
 from rlkit.trainers.config import GRPOConfig
-from rlkit.trainers.guards import guard_gradients
+from rlkit.trainers.guards import check_engine_stepped, guard_gradients
 from rlkit.trainers.launch import zero_stage
 from rlkit.trainers.loading import load_options
 from rlkit.trainers.privacy import without_secrets
@@ -84,7 +84,7 @@ class TRLBase(trl.GRPOTrainer):
         rows = []
         for index, tokens in enumerate(ids):
             tokens, own = [int(token) for token in tokens], masks[index] if masks else [1] * len(tokens)
-            sampled = logps[index] if logps else None
+            sampled = logps[index] if logps and logps[index] is not None and len(logps[index]) else None
             if len(own) != len(tokens) or (sampled is not None and len(sampled) != len(tokens)):
                 raise MisalignedRollout(
                     f"`rollout_func`, row {index}: `logprobs` and `env_mask` need one entry per token."
@@ -117,6 +117,10 @@ class TRLBase(trl.GRPOTrainer):
             yield
         finally:
             self._metrics, self.state.num_input_tokens_seen, self.num_generations, self.num_generations_eval = saved
+
+    def weights_changed(self) -> None:
+        """TRL sends vLLM the weights when the step changes. Call this if they change within one."""
+        self._last_loaded_step = -1
 
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict]:
         ids, images, _ = super()._tokenize_prompts(prompts)
@@ -160,7 +164,10 @@ class TRLBase(trl.GRPOTrainer):
 
     def backward_step(self, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
         """Run `compute_loss` and the backward pass, without TRL's rollout buffer."""
-        return transformers.Trainer.training_step(self, model, inputs)
+        loss = transformers.Trainer.training_step(self, model, inputs)
+        if self.is_deepspeed_enabled and self.accelerator.sync_gradients and not self.args.fp16:
+            check_engine_stepped(model, "policy")
+        return loss
 
     def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(max_steps, *args, **kwargs)

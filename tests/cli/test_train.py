@@ -54,6 +54,69 @@ def test_training_goes_on_from_a_saved_adapter_with_a_first_kl_of_zero(tmp_path,
     assert second["before"] == first["after"]
 
 
+OPEN_R1 = """
+model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
+model_revision: main
+torch_dtype: bfloat16
+attn_implementation: flash_attention_2
+dataset_name: open-r1/OpenR1-Math-220k
+dataset_configs: [default]
+system_prompt: "think first"
+bf16: true
+use_vllm: false
+vllm_device: auto
+vllm_gpu_memory_utilization: 0.7
+do_eval: false
+gradient_accumulation_steps: 2
+gradient_checkpointing: true
+gradient_checkpointing_kwargs:
+  use_reentrant: false
+hub_strategy: every_save
+learning_rate: 2.0e-05
+log_completions: true
+logging_first_step: true
+logging_steps: 3
+lr_scheduler_type: cosine_with_min_lr
+lr_scheduler_kwargs:
+  min_lr_rate: 0.1
+max_prompt_length: 512
+max_completion_length: 16
+max_steps: -1
+num_generations: 4
+num_train_epochs: 1
+overwrite_output_dir: true
+per_device_train_batch_size: 4
+report_to: []
+reward_funcs: [accuracy, format, tag_count]
+reward_weights: [1.0, 1.0, 1.0]
+save_strategy: "epoch"
+warmup_ratio: 0.1
+"""
+TRL_CLI = """
+model_name_or_path: Qwen/Qwen2.5-0.5B
+datasets:
+  - path: trl-lib/DeepMath-103K
+reward_funcs: [accuracy_reward, think_format_reward]
+loss_type: dr_grpo
+scale_rewards: none
+use_peft: true
+lora_target_modules: all-linear
+generation_batch_size: 16
+max_completion_length: 16
+dataloader_num_workers: 2
+num_train_epochs: 1
+logging_steps: 4
+"""
+
+
+@pytest.mark.parametrize(("text", "steps"), [(OPEN_R1, [1, 3, 5]), (TRL_CLI, [4, 8, 10])], ids=["open-r1", "trl"])
+def test_recipes_of_other_tools_run_on_another_model_and_data(tmp_path, tiny_llama, text, steps):
+    write_recipe(tmp_path, tiny_llama).write_text(text)
+    flags = ["--model_name_or_path", tiny_llama, "--dataset_name", "train.jsonl", "--output_dir", tmp_path / "run"]
+    assert rlkit("train", tmp_path / "recipe.yaml", *flags) == 0
+    assert [line["step"] for line in lines(tmp_path / "run" / "metrics.jsonl")] == steps
+
+
 def test_rewards_without_signal_get_one_warning(tmp_path, tiny_llama, capsys):
     assert rlkit("train", write_recipe(tmp_path, tiny_llama, reward_funcs=["format"], eval_dataset_name=None)) == 0
     assert capsys.readouterr().err.count("no signal") == 1

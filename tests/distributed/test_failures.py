@@ -72,6 +72,13 @@ def test_a_signal_saves_at_the_end_of_the_step(tmp_path, tiny_llama, name):
     assert_as_if_uninterrupted(tmp_path / "run", tmp_path / "whole")
 
 
+def test_a_sigterm_and_its_echo_on_one_of_two_processes_save_both(tmp_path, tiny_llama):
+    recipe = write_recipe(tmp_path, tiny_llama, FAULTY, per_device_train_batch_size=4, **GRPO)
+    twice = f"{send('SIGTERM')}; time.sleep(0.05); {send('SIGTERM')}"
+    run(command("train", recipe, "--use_cpu", config="two_cpus"), check=False, AT="2", FAULT=twice)
+    assert status(tmp_path / "run") == "interrupted" and (tmp_path / "run" / "checkpoint-3" / "complete.json").exists()
+
+
 def test_a_second_signal_exits_at_once(tmp_path, tiny_llama):
     recipe = write_recipe(tmp_path, tiny_llama, FAULTY, **GRPO)
     twice = f"{send('SIGINT')}; time.sleep(0.1); {send('SIGINT')}; time.sleep(60)"

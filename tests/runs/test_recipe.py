@@ -33,6 +33,7 @@ def test_every_bundled_recipe_loads_without_remarks(name):
     ("line", "value"),
     [
         ("learning_rate: 1e-6", 1e-6),
+        ("learning_rate: '1e-6'", 1e-6),
         ("max_steps: 1e3", 1000),
         ("scale_rewards: none", "none"),
         ("scale_rewards: false", "none"),

@@ -47,6 +47,14 @@ def test_a_higher_max_steps_extends_the_run_on_any_layout(recipe, tmp_path):
     assert RunFolder(tmp_path / "run").settings()["max_steps"] == 7
 
 
+def test_a_named_checkpoint_starts_a_run_and_does_not_rewind_it(recipe, tmp_path, capsys):
+    flags = ["--resume_from_checkpoint", tmp_path / "run" / "checkpoint-2", "--output_dir", tmp_path / "fork"]
+    assert rlkit("train", recipe, *flags) == 0 and largest_difference(tmp_path / "run", tmp_path / "fork") == 0
+    assert rlkit("train", recipe, *flags, "--max_steps", 5, "--logging_steps", 2) == 0
+    assert f"Resuming from {tmp_path / 'fork' / 'checkpoint-4'}" in capsys.readouterr().out
+    assert rlkit("train", recipe, *flags[:2], "--overwrite") == 2 and (tmp_path / "run" / "checkpoint-2").exists()
+
+
 def test_an_extended_run_takes_up_the_longer_schedule(tmp_path, tiny_llama):
     recipe = write_recipe(tmp_path, tiny_llama, max_steps=2)
     assert rlkit("train", recipe) == rlkit("train", recipe, "--max_steps", 4) == 0

@@ -179,6 +179,13 @@ def test_generation_kwargs_act_and_the_plain_path_is_named_once(tmp_path, caplog
     assert caplog.text.count("plain path") == 1
 
 
+def test_an_output_layer_that_peft_rewrites_takes_the_plain_path(tmp_path, caplog):
+    options = {"peft_config": LoraConfig(trainable_token_indices=[5, 6])}
+    trainer = sampling_trainer(tmp_path, tiny(tie_word_embeddings=True), options)
+    trainer.train()
+    assert "not a plain linear one" in caplog.text and min(logged(trainer, "grad_norm")) > 0
+
+
 def test_sampling_in_lower_precision_is_measured_and_corrected(tmp_path):
     trainer = sampling_trainer(tmp_path, rollout_dtype="bfloat16")
     trainer.train()
