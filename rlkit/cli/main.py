@@ -39,6 +39,7 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
     from rlkit.cli.quiet import tidy_output
     from rlkit.runs.overrides import parse_overrides
 
+    options.override_words = extra
     options.overrides = parse_overrides(extra)
     with tidy_output():
         return import_module(f"rlkit.cli.{options.command}").run(options)

@@ -85,7 +85,7 @@ def _show(plan: dict[str, Any], job: Job, options: Namespace) -> None:
     if not job.on_cpu and advice["config"]:
         say(f"\nRecommended, at about {advice['peak_bytes'] / 1e9:.1f} of {options.gpu_memory:g} GB:", "bold")
         launch = f"accelerate launch --config_file {advice['config']} --num_processes {job.gpus}"
-        say(f"  {launch} -m rlkit train {shlex.quote(options.recipe)} {advice['text']}")
+        say(f"  {launch} -m rlkit train {shlex.join([options.recipe, *options.override_words])} {advice['text']}")
     elif not job.on_cpu:
         say(f"\nNothing fits. {advice['text']}", "bold")
     if hours := plan["projection"]:

@@ -5,7 +5,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.study import run_path
+from rlkit.compare.study import REWARD_KEYS, run_path
 from rlkit.compare.sweep_file import Sweep, folder_name
 from rlkit.errors import InputError
 from rlkit.rewards.calling import name_of
@@ -18,7 +18,6 @@ from rlkit.runs.yaml_file import layer_of
 
 CLIPPING = {"epsilon", "epsilon_high", "delta", "surrogate", "importance_sampling_level"}
 KL = {"kl_placement", "kl_estimator", "use_bias_correction_kl", "kl_horizon"}
-REWARDS = ("reward_funcs", "reward_weights", "reward_model_name_or_path", "reward_model_label", "reward_ensemble")
 # Comparing at equal sampled tokens needs held-out scores along the way.
 DEFAULT_EVAL_STEPS = 0.25
 
@@ -40,14 +39,17 @@ def prepare_arms(sweep: Sweep, processes: int = 1, to_train: bool = True) -> dic
 
 
 def _checks_answers(prepared: Prepared) -> bool:
-    return any(callable(func) and name_of(func) in ANSWER_CHECKERS for func in prepared.rewards)
+    checked = any(callable(func) and name_of(func) in ANSWER_CHECKERS for func in prepared.rewards)
+    return checked and prepared.rollout_func is None  # which cannot be asked for a greedy answer
 
 
 def _check_trainable(prepared: Prepared, metric: str | None) -> None:
     if prepared.prompts.heldout is None:
         raise InputError("arms are compared on held-out prompts. Set `eval_dataset_name` or `test_split_size`.")
     if metric == "accuracy" and not _checks_answers(prepared):
-        raise InputError("`metric: accuracy` needs the `accuracy` reward. Add it, with weight 0 if need be.")
+        raise InputError(
+            "`metric: accuracy` needs the `accuracy` reward, if only with weight 0, and no `rollout_func`."
+        )
     if missing := missing_packages(prepared.recipe):
         raise InputError(" ".join(missing))
 
@@ -77,7 +79,7 @@ def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
         held_out = [prepared.prompts.heldout and fingerprint(prepared.prompts.heldout) for prepared in (base, arm)]
         if held_out[0] != held_out[1]:
             found.append(f"Arm `{name}` has other held-out prompts than `{baseline}`, and is scored on its own.")
-        if by_reward and any(arm.recipe.settings[key] != base.recipe.settings[key] for key in REWARDS):
+        if by_reward and any(arm.recipe.settings[key] != base.recipe.settings[key] for key in REWARD_KEYS):
             found.append(f"Arm `{name}` has another reward than `{baseline}`, so their scores do not mean the same.")
     return found
 

@@ -5,7 +5,7 @@ from collections import Counter
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -99,10 +99,10 @@ def compare_gradients(arms: dict[str, Prepared], checkpoint: Path | None, seed: 
 
 
 class _Kinds:
-    """Long is above the median length. Right is a correct answer, or else a reward above the mean."""
+    """Long is above the mean length. Right is a correct answer, or else a reward above the mean."""
 
     def __init__(self, rows: list[Row], checker: str | None) -> None:
-        self.checker, self.length = checker, median(len(row.completion_ids) for row in rows)
+        self.checker, self.length = checker, fmean(len(row.completion_ids) for row in rows)
         self.reward = fmean([row.reward for row in rows if not math.isnan(row.reward)] or [0.0])
 
     def __call__(self, row: Row) -> str:

@@ -12,7 +12,7 @@ from rlkit.compare.summary import summarise
 from rlkit.compare.tables import CSV_COLUMNS, Table, summary_tables, write_csv
 from rlkit.errors import InputError
 from rlkit.files import write_json, write_text
-from rlkit.terminal import say, show_table
+from rlkit.terminal import note, say, show_table
 
 EXAMPLES_SHOWN = 4
 
@@ -34,6 +34,7 @@ def write_report(study: Study, folder: Path) -> None:
     page = environment.get_template("report.html.jinja").render(
         title=study.title,
         lead=_lead(summary),
+        caveats=summary["caveats"],
         tables=tables,
         notices=[table for table in (_unfinished(study), _alarms(study)) if table.rows],
         settings=_settings(study),
@@ -47,6 +48,8 @@ def write_report(study: Study, folder: Path) -> None:
         if table.rows:
             say(f"\n{table.title}", "bold")
             show_table(table.header, table.rows)
+    for caveat in summary["caveats"]:
+        note(f"Warning: {caveat}")
     say(f"\n{_lead(summary)}\nThe report is {folder / 'report.html'}")
 
 
@@ -56,17 +59,19 @@ def _lead(summary: dict[str, Any]) -> str:
         return "No run has a final held-out score."
     if not others:
         return f"The final held-out {summary['metric']} is {baseline['mean']:.3f}, from {baseline['n']} seed(s)."
+    if all(arm["pairs"] < 2 for arm in others):
+        return "Too few seeds have finished to compare the arms."
     sentences = [
         f"{verdict.capitalize()} than {baseline['name']}: {', '.join(names)}."
         for verdict in ("better", "worse")
         if (names := [arm["name"] for arm in others if arm["verdict"] == verdict])
     ]
-    return " ".join(sentences) or f"No arm differs from {baseline['name']} by more than the seeds can explain."
+    return " ".join(sentences) or f"These seeds do not tell any arm from {baseline['name']}."
 
 
 def _unfinished(study: Study) -> Table:
     rows = [
-        [arm.name, str(seed), run.status, run.error or ""]
+        [arm.name, str(seed), run.status, run.facts.get("error") or ""]
         for arm in study.arms
         for seed, run in arm.runs.items()
         if run.status != "finished"

@@ -12,6 +12,7 @@ from rlkit.runs.folder import RunFolder
 FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}
+REWARD_KEYS = ("reward_funcs", "reward_weights", "reward_model_name_or_path", "reward_model_label", "reward_ensemble")
 # Runs that differ only in these are seeds of one arm.
 _INCIDENTAL = ("seed", "output_dir", "run_name")
 
@@ -19,8 +20,7 @@ _INCIDENTAL = ("seed", "output_dir", "run_name")
 @dataclass
 class Run:
     path: Path
-    status: str
-    error: str | None
+    facts: dict[str, Any]
     metrics: list[dict[str, Any]]
     evaluation: dict[str, Any]
     alarms: list[dict[str, Any]]
@@ -29,11 +29,13 @@ class Run:
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        facts = folder.facts()
-        status = facts.get("status", "not started")
         settings = folder.settings() if (path / "recipe.yaml").is_file() else {}
         logs = folder.log("metrics"), folder.evaluation(), folder.log("alarms")
-        return cls(path, status, facts.get("error"), *logs, settings)
+        return cls(path, folder.facts(), *logs, settings)
+
+    @property
+    def status(self) -> str:
+        return self.facts.get("status", "not started")
 
     def score(self, metric: str) -> float | None:
         """The final held-out score."""
@@ -129,7 +131,8 @@ def _group(paths: list[Path]) -> list[Arm]:
         arm = next((arm for arm in arms if arm.settings == settings and seed not in arm.runs), None)
         if arm is None:
             name = path.resolve().name
-            taken = name.startswith("seed-") or any(other.name == name for other in arms)
+            name = path.resolve().parent.name if name.startswith("seed-") else name
+            taken = any(other.name == name for other in arms)
             arms.append(arm := Arm(str(path) if taken else name, settings, {}))
         arm.runs[seed] = run
     keys = differing_keys([arm.settings for arm in arms])

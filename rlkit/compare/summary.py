@@ -1,13 +1,13 @@
 """A study's scores, differences and verdicts: the content of summary.json."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from rlkit.compare.statistics import Comparison, compare, estimate
-from rlkit.compare.study import FORMAT_VERSION, Arm, Run, Study
+from rlkit.compare.study import FORMAT_VERSION, REWARD_KEYS, Arm, Run, Study
 
 Scores = dict[int, float]  # by seed
 
@@ -22,13 +22,29 @@ def summarise(study: Study) -> dict[str, Any]:
         row | {"settings": arm.settings} | _runs(arm, scores)
         for arm, scores, row in zip(study.arms, final, _against_baseline(study, final, resolution), strict=True)
     ]
-    summary = {"format_version": FORMAT_VERSION, "metric": metric, "arms": arms}
+    summary = {"format_version": FORMAT_VERSION, "metric": metric, "caveats": _caveats(finished, metric), "arms": arms}
     summary["main_effects"] = _main_effects(study, final, resolution)
     for name, axis in (("equal_steps", "step"), ("equal_tokens", "sampled_tokens")):
         budget = min((run.total(axis) for run in finished), default=0)
         at_budget = [_scores(arm, lambda run: _score_at(run, metric, axis, budget)) for arm in study.arms]  # noqa: B023
         summary[name] = {"budget": budget, "arms": _against_baseline(study, at_budget, resolution)}
     return summary
+
+
+def _caveats(runs: list[Run], metric: str) -> list[str]:
+    """Reasons that the runs' scores may not measure the same thing."""
+
+    def varies(values: Iterable[Any]) -> bool:
+        return len({str(value) for value in values if value is not None}) > 1
+
+    caveats = []
+    if varies(run.facts.get("held_out_fingerprint") for run in runs):
+        caveats.append("The runs were scored on different held-out prompts.")
+    if metric == "reward" and any(varies(run.settings.get(key) or "" for run in runs) for key in REWARD_KEYS):
+        caveats.append("The runs have different rewards, so their scores do not mean the same.")
+    code = [run.facts.get("code_fingerprints", {}) for run in runs]
+    edited = [name for name in sorted({name for own in code for name in own}) if varies(own.get(name) for own in code)]
+    return caveats + [f"{name} was not the same in all runs. Redo those from before the edit." for name in edited]
 
 
 def _scores(arm: Arm, score: Callable[[Run], float | None]) -> Scores:

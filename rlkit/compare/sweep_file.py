@@ -110,6 +110,9 @@ def _check_ownership(shared: list[Layer], arms: dict[str, Layer]) -> None:
     for layer in (*shared, *arms.values()):
         for key in layer.keys() & {"seed", "output_dir", "resume_from_checkpoint"}:
             raise InputError(f"{layer[key].place}: the sweep sets each run's `{key}`. Leave it out here.")
+    for layer in arms.values():
+        if "env" in layer:
+            raise InputError(f"{layer['env'].place}: all runs share one environment. Put `env` under `set`.")
     for key, entry in shared[-1].items():
         if any(key in layer for layer in arms.values()):
             raise InputError(f"{entry.place}: the arms set `{key}`, so it cannot be set for all of them.")

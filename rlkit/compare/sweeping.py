@@ -112,4 +112,4 @@ def _write_manifest(sweep: Sweep) -> None:
 
 
 def _values(layer: dict[str, yaml_file.Entry]) -> dict[str, object]:
-    return {key: entry.value for key, entry in layer.items() if key != "env"}
+    return {key: entry.value for key, entry in layer.items()}

@@ -21,7 +21,8 @@ def held_out_falls(history: History) -> str | None:
         if not reward or len(values) < 2:
             continue
         best, now = max(values[:-1]), values[-1]
-        deviation = 0.5 if name == "accuracy" else max(series["eval_reward_std"])
+        pooled = (best + now) / 2
+        deviation = math.sqrt(abs(pooled * (1 - pooled))) if name == "accuracy" else max(series["eval_reward_std"])
         if best - now > 3 * deviation * math.sqrt(2 / series["eval_n"][-1]) + 1e-9:
             return (
                 f"The training reward rose {reward}, while the held-out {name} fell from {best:.3g} to {now:.3g}. "
@@ -59,8 +60,9 @@ def repetition(history: History) -> str | None:
     advice = f"{GAMING} raise `beta` or set `repetition_penalty_coef`."
     if within and within.now > within.start + 0.3:
         return f"The share of repeated bigrams within a completion rose {within}. {advice}"
-    # A policy that is sure of each prompt's answer still has one distinct completion in each group.
-    if across and across.now < min(across.start / 3, 0.5 / history.group_size):
+    # A policy that is sure of each prompt's short answer is healthy, and has one distinct completion in each group.
+    prose = (history.recent("completions/mean_length", 3) or 0) >= 8
+    if across and across.now < max(min(across.start / 3, 0.5 / history.group_size), prose * across.start / 5):
         return f"The share of distinct bigrams in a rollout fell {across}. {advice}"
     return None
 

@@ -125,6 +125,8 @@ def _absolute(value: Any, folder: Path) -> Any:
 
 def _with_defaults(values: dict[str, Any], name: str) -> dict[str, Any]:
     defaults: dict[str, Any] = {"output_dir": f"outputs/{name}", "logging_steps": 1}
+    if values.get("log_completions"):
+        defaults["num_completions_to_print"] = 2
     if values.get("eval_steps"):
         defaults["eval_strategy"] = "steps"
     if len(values.get("reward_model_name_or_path") or []) > 1:

@@ -41,6 +41,14 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()[:16]
 
 
+def code_fingerprints(recipe: Recipe) -> dict[str, str]:
+    """Of the Python files that the recipe names. They may change under a run, but a comparison must know."""
+    run = recipe.run
+    names = [*(run.reward_funcs or []), *(run.step_reward_funcs or []), run.rollout_func or ""]
+    files = {Path(name.rpartition(":")[0]) for name in names if ".py:" in name}
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in sorted(files)}
+
+
 def standing(folder: RunFolder, recipe: Recipe, data: str, fix: str = FIX) -> Standing:
     """Raises if the folder holds another run. Keeps the run's global batch if the number of processes has changed."""
     facts = folder.facts()

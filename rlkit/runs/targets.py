@@ -5,7 +5,9 @@ from pathlib import Path
 
 from datasets import Dataset
 
+from rlkit.data.prompts import load_prompts
 from rlkit.errors import InputError
+from rlkit.rewards.text import text_of
 from rlkit.runs.bundled import bundled
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.preparation import Prepared, prepare
@@ -21,6 +23,7 @@ SCORING = {
     "scale_rewards": "group",
     "zero_variance": "keep",
     "kl_horizon": None,
+    "num_generations": 1,
     "mask_truncated_completions": False,
     "gradient_accumulation_steps": 1,
     "steps_per_generation": 1,
@@ -54,6 +57,8 @@ def find_target(name: str, overrides: Layer) -> Target:
         source = run / "recipe.yaml"
     elif path.is_file() or name in bundled():
         source = name
+    elif not overrides.keys() & {"dataset_name", "eval_dataset_name", "task"}:
+        raise InputError(f"`{name}` is no run, checkpoint or recipe. If it is a model, pass `--dataset_name` too.")
     else:
         start = layer_of({"model_name_or_path": name, "reward_funcs": ["accuracy"]}, "command line")
 
@@ -63,18 +68,39 @@ def find_target(name: str, overrides: Layer) -> Target:
     # Other data replaces the run's held-out prompts too.
     other_data = bool(overrides.keys() & {"dataset_name", "task"})
     cleared = dict.fromkeys(["eval_dataset_name", "test_split_size", "dataset_config"] if other_data else [])
-    layers = [start, layer_of(SCORING | cleared | {"num_generations": 1}, "rlkit eval"), overrides]
+    layers = [start, layer_of(SCORING | cleared, "rlkit eval"), overrides]
     args = load_recipe(source, layers).args
     rows = {"num_generations": args.per_device_train_batch_size, "per_device_eval_batch_size": 32}
     recipe = load_recipe(source, [*layers[:2], layer_of(rows, "rlkit eval"), overrides])
 
-    prepared = prepare(recipe, to_train=False)
+    try:
+        prepared = prepare(recipe, to_train=False)
+    except InputError as error:
+        if source and other_data and "column" in str(error):
+            hint = (
+                "The run's column names apply, unless you pass `--dataset_prompt_column` and `--dataset_answer_column`."
+            )
+            raise InputError(f"{error} {hint}") from error
+        raise
     prompts = prepared.prompts.heldout
     if prompts is None and other_data:
         prompts = prepared.prompts.train.take(min(len(prepared.prompts.train), recipe.data.max_eval_samples))
     if not prompts:
-        raise InputError(f"{name} has no held-out prompts. Pass `--dataset_name` with the prompts to score.")
+        why = "; those given are all in its training data" * bool(prepared.prompts.overlap)
+        raise InputError(f"{name} has no held-out prompts{why}. Pass `--dataset_name` with the prompts to score.")
+    if run and other_data and (seen := _trained_on(prompts, run)):
+        prepared.prompts.notes.append(
+            f"Warning: {seen} of these {len(prompts)} prompts are in the run's training data."
+        )
     return Target(prepared, prompts, run and _weights(path, run), run)
+
+
+def _trained_on(prompts: Dataset, run: Path) -> int:
+    try:
+        train = load_prompts(load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")]).data).train
+    except InputError:
+        return 0  # the run's data is not on this machine
+    return len({text_of(prompt) for prompt in prompts["prompt"]}.intersection(map(text_of, train["prompt"])))
 
 
 def _holds(folder: Path, path: Path) -> bool:

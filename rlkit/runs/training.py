@@ -17,7 +17,7 @@ from rlkit.runs.preparation import Prepared, build_trainer, prepare
 from rlkit.runs.progress import ProgressBar, SignalWarning
 from rlkit.runs.recipe import Recipe
 from rlkit.runs.recording import Recorder
-from rlkit.runs.resuming import LENGTH_KEYS, Standing, fingerprint, standing
+from rlkit.runs.resuming import LENGTH_KEYS, Standing, code_fingerprints, fingerprint, standing
 from rlkit.runs.scores import ScoreBefore, score_held_out, show_scores
 from rlkit.runs.stopping import Stopper
 from rlkit.runs.watching import BestKeeper, Watcher
@@ -44,9 +44,11 @@ def train(recipe: Recipe, overwrite: bool = False) -> int:
     with ExitStack() as stack:
         _on_main(lambda: stack.enter_context(folder.locked()))
         found = Standing() if overwrite else standing(folder, recipe, data)  # again, now that nobody else writes
-        say(_headline(prepared))
         trainer = build_trainer(prepared)
+        say(_headline(prepared))
         checkpoint = _on_main(lambda: _begin(folder, trainer, recipe, found, data))
+        held_out = prepared.prompts.heldout and fingerprint(prepared.prompts.heldout)
+        _on_main(lambda: folder.update(held_out_fingerprint=held_out, code_fingerprints=code_fingerprints(recipe)))
         try:
             return _run(trainer, prepared, folder, checkpoint)
         except BaseException as error:

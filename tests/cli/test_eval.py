@@ -37,5 +37,8 @@ def test_a_run_a_checkpoint_and_a_base_model(tmp_path, tiny_llama, capsys, setti
     start = evaluate(capsys, recipe, "--k", 1, "--output", tmp_path / "scores")[0]
     assert (start["kl"], start["reward"]) == (0, pytest.approx(stored["before"]["reward"]))
     assert evaluate(capsys, run, "--dataset_name", tmp_path / "train.jsonl")[0]["n"] == 10
+    assert rlkit("eval", run, "--dataset_name", tmp_path / "train.jsonl", "--k", 1) == 0
+    assert "10 of these 10 prompts are in the run's training data" in capsys.readouterr().err
+    assert rlkit("eval", tmp_path / "rnu") == 2 and "is no run" in capsys.readouterr().err
     data = ["--eval_dataset_name", tmp_path / "test.jsonl", "--max_completion_length", 4, "--output", tmp_path]
     assert evaluate(capsys, tiny_llama, *data)[0]["n"] == 6

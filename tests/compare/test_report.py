@@ -11,7 +11,7 @@ import pytest
 
 from rlkit.files import write_json, write_lines
 from rlkit.runs.folder import RunFolder
-from tests.kit.commands import rlkit
+from tests.kit.commands import REWARDS, rlkit, write_recipe
 
 HOSTILE = "=cmd|'/c calc'!A1 </td><script>document.title='ran'</script><img src=x>"
 LUCK = {1: 0.0, 2: 0.05, 3: -0.04}
@@ -104,6 +104,16 @@ def test_runs_that_differ_only_in_their_seed_are_one_arm(tmp_path):
         ("x", 2, {"beta": 0}),
         ("z", 1, {"beta": 0.1}),
     ]
+
+
+def test_scores_that_do_not_measure_the_same_thing_are_flagged(tmp_path, tiny_llama):
+    recipe = write_recipe(tmp_path, tiny_llama, max_steps=1)
+    assert rlkit("train", recipe) == 0
+    (tmp_path / "mine.py").write_text(REWARDS + "# edited")
+    assert rlkit("train", recipe, "--max_eval_samples", 3, "--reward_weights", 2, "--output_dir", tmp_path / "b") == 0
+    assert rlkit("report", tmp_path / "run", tmp_path / "b", "--output", tmp_path / "out") == 0
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert all(words in page for words in ("Too few seeds", "different held-out", "different rewards", "mine.py was"))
 
 
 def test_a_run_that_has_only_begun_has_a_report_and_an_empty_folder_none(tmp_path):

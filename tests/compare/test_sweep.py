@@ -129,7 +129,7 @@ def test_gradients_show_the_length_effect_and_what_a_checkpoint_adds(tmp_path, t
     def long(name):
         return found[name].shares["long, right"] + found[name].shares["long, wrong"]
 
-    assert long("sequence") <= 0.5 < 0.65 < long("token") == pytest.approx(long("constant"))
+    assert long("sequence") + 0.1 < long("token") == pytest.approx(long("constant"))
     assert found["token"].cosine == pytest.approx(found["constant"].cosine) and found["token"].cosine < 0.99
     assert found["kl"].cosine == pytest.approx(1) and found["kl"].norm == pytest.approx(found["sequence"].norm)
 

@@ -46,9 +46,9 @@ FAULTS = {
 }
 
 
-def fired(seed, fault=None):
+def fired(seed, fault=None, group_size=4):
     """A fault holds its metric at a value from half-way on."""
-    rng, history, raised = random.Random(seed), History(rows=16, group_size=4), set()
+    rng, history, raised = random.Random(seed), History(rows=16, group_size=group_size), set()
     for step in range(STEPS):
         metrics = {name: (a + (b - a) * step / STEPS) * rng.uniform(0.93, 1.07) for name, (a, b) in HEALTHY.items()}
         history.add(metrics | (dict([fault]) if fault and step >= STEPS / 2 else {}))
@@ -61,8 +61,16 @@ def test_a_fault_raises_its_own_alarm_only(name):
     assert fired(0, FAULTS[name]) == {name}
 
 
-def test_one_phrase_for_every_prompt_is_repetition():
-    assert fired(0, ("completions/distinct_bigrams", 0.1)) == {"repetition"}
+@pytest.mark.parametrize("group_size", [4, 8])
+def test_one_phrase_for_every_prompt_is_repetition(group_size):
+    assert fired(0, ("completions/distinct_bigrams", 0.1), group_size) == {"repetition"}
+
+
+def test_a_low_held_out_accuracy_can_fall_too():
+    history = History(16, 4)
+    for step in range(10):
+        history.add({"reward": step, "eval_n": 200, "eval_accuracy": 0.14 * (step < 9)})
+    assert [alarm["monitor"] for alarm in new_alarms(history, set())] == ["held_out_falls"]
 
 
 def test_healthy_runs_raise_none():
