@@ -10,7 +10,8 @@ reward_model_label: POSITIVE
 max_completion_length: 16
 
 algorithm: ppo
-learning_rate: 5e-4
+beta: 0.03  # summed over 16 tokens, against a reward between 0 and 1
+learning_rate: 7e-4
 value_learning_rate: 3e-4  # GPT-2's hidden states are large, and a higher rate makes the value head swing
 value_warmup_steps: 8  # four rollouts in which only the critic learns
 lam: 0.8
@@ -19,5 +20,5 @@ num_generations: 1  # the critic is the baseline
 num_iterations: 2
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 50
-max_steps: 36  # 18 rollouts
+max_steps: 48  # 24 rollouts
 save_total_limit: 1

@@ -1,4 +1,4 @@
-# PPO and GSPO against GRPO, each as its preset, on the same rollouts. About half an hour on two CPU cores.
+# PPO and GSPO against GRPO, each as its preset, with equal batches. Fifteen short runs on a CPU.
 base: keywords
 output_dir: outputs/algorithms
 seeds: [1, 2, 3, 4, 5]

@@ -1,4 +1,4 @@
-# The three switches, one at a time, against GRPO. About half an hour on two CPU cores.
+# The three switches, one at a time, against GRPO. Twenty short runs on a CPU.
 base: keywords
 output_dir: outputs/switches
 seeds: [1, 2, 3, 4, 5]

@@ -20,6 +20,7 @@ from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.modes import clone
 from rlkit.policy.sharding import gathered, is_sharded, unsharded_loading
 from rlkit.trainers.config import GRPOConfig
+from rlkit.trainers.launch import zero_stage
 from rlkit.trainers.loading import load_options
 
 
@@ -39,8 +40,8 @@ def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
     if source is None and is_sharded(policy):
         critic = _load(policy.config.name_or_path, args)
     elif source is None:
-        # The frozen weights under a LoRA policy are shared, not copied.
-        twin = clone(policy, share_frozen=isinstance(policy, PeftModel))
+        # The frozen weights under a LoRA policy are shared, not copied, unless two engines are about to shard them.
+        twin = clone(policy, share_frozen=isinstance(policy, PeftModel) and zero_stage(args) < 3)
         critic = _with_head((twin.unload() if isinstance(twin, PeftModel) else twin).base_model)
     else:
         critic = _load(source, args) if isinstance(source, str) else source
@@ -54,7 +55,7 @@ def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
     elif isinstance(policy, PeftModel):
         config = deepcopy(policy.peft_config["default"])
         config.task_type, config.modules_to_save = "SEQ_CLS", None
-        critic = get_peft_model(critic, config, autocast_adapter_dtype=not is_sharded(critic))
+        critic = get_peft_model(critic, config, autocast_adapter_dtype=zero_stage(args) < 3)
         if source is None:
             _copy_adapter(policy, critic)
     elif source is not None:

@@ -22,6 +22,8 @@ def choose_scorer(model: PreTrainedModel, args: GRPOConfig, role: str = "policy"
         obstacle = "ZeRO-3 needs equally many forward calls on every process"
     elif args.activation_checkpointing or model.is_activation_checkpointing:
         obstacle = "activation checkpointing turns the key-value cache off"
+    elif (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
+        obstacle = f"sharing has not been verified with `attn_implementation: {attention}`"
 
     if args.fast_path and args.process_index == 0:
         if unverified:

@@ -24,7 +24,7 @@ def copy_if_in_memory(model: Any, peft_config: Any) -> nn.Module | None:
 def place(trainer: TRLBase, reference: nn.Module) -> nn.Module:
     """Give a reference the policy's device and precision."""
     if trainer.is_deepspeed_enabled:
-        return prepare_deepspeed(reference.requires_grad_(True), trainer.accelerator)
+        return prepare_deepspeed(reference, trainer.accelerator)
     return trainer.accelerator.prepare_model(reference, evaluation_mode=True)
 
 

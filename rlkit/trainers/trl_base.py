@@ -3,6 +3,7 @@
 import copy
 import math
 import reprlib
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class _Request:
     samples: list[Sample] | None = None
 
 
-class TRLBase(trl.GRPOTrainer):
+class TRLBase(trl.GRPOTrainer, ABC):
     """TRL's trainer, with its hooks opened up for `GRPOTrainer`."""
 
     args: GRPOConfig
@@ -210,12 +211,13 @@ class TRLBase(trl.GRPOTrainer):
 
     # Checkpoints
 
+    @abstractmethod
     def save_progress(self, folder: Path) -> None:
         """Add to a checkpoint what transformers does not know of. Every process calls this."""
-        raise NotImplementedError
 
+    @abstractmethod
     def load_progress(self, folder: Path) -> None:
-        raise NotImplementedError
+        """Read back what `save_progress` wrote."""
 
     def layout(self) -> dict[str, int]:
         """What a checkpoint and the run that resumes it must agree on, and what may differ."""

@@ -5,13 +5,22 @@ import sys
 from pathlib import Path
 
 import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from rlkit.cli.main import main
+from rlkit.policy.sharding import unsharded_loading
 from tests.kit.scripted import Script, logged, make_trainer
 
 
 def train(job):
-    trainer = make_trainer(job["folder"], job["model"], Script(**job["script"]), job["options"], **job["settings"])
+    model = job["model"]
+    if job["in_memory"]:  # as a script that loads its model before it builds the config
+        with unsharded_loading():
+            model = (AutoPeftModelForCausalLM if model.endswith("adapter") else AutoModelForCausalLM).from_pretrained(
+                model
+            )
+    trainer = make_trainer(job["folder"], model, Script(**job["script"]), job["options"], **job["settings"])
     trainer.train()
     trainer.save_model()
     engines = [trainer.model_wrapped, *([trainer.critic.model] if trainer.args.has_critic else [])]

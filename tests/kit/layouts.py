@@ -31,6 +31,7 @@ CASES = {
     "ppo": ("llama", LOPSIDED, PPO, PPO_SPEC),
     "ppo_lora": ("adapter", {}, PPO, PPO_SPEC),
 }
+CASES |= {f"{name}_in_memory": CASES[name] for name in ("drop", "ppo_lora")}
 
 
 def make_models(folder):
@@ -67,6 +68,7 @@ def launch(folder, config, processes=2, **extra):
         {
             "folder": str(folder / name),
             "model": str(folder / model),
+            "in_memory": name.endswith("in_memory"),
             "script": script,
             "settings": settings | layout,
             "options": {"value_model": str(folder / "classifier")} if name == "ppo" else {},
@@ -86,7 +88,7 @@ def errors(folder, name):
     policy, critic = with_lora(tiny()) if lora else tiny(), None
     if name == "ppo":
         critic = Classifier.from_pretrained(folder / "classifier")
-    elif name == "ppo_lora":
+    elif name.startswith("ppo_lora"):
         critic = tiny(auto=Classifier, num_labels=1)
         critic.score.weight.data.zero_()
         critic = with_lora(critic, "SEQ_CLS")
