@@ -8,7 +8,7 @@ task: arithmetic
 reward_funcs: [accuracy]  # true lines alone could be earned with easier sums than the question's
 step_reward_funcs: [arithmetic_steps]
 step_credit: own
-max_completion_length: 29  # two equations and the answer, and no room to invent another question
+max_completion_length: 29  # two equations and the answer: the model would go on to invent questions
 temperature: 0.7
 max_eval_samples: 100
 
