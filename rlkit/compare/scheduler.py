@@ -9,6 +9,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from rlkit.files import last_line
 from rlkit.runs.folder import RunFolder
+from rlkit.runs.stopping import IN_SWEEP
 from rlkit.terminal import console, excerpt, note, say
 
 POLL_SECONDS = 0.3
@@ -35,7 +37,10 @@ class Job:
 
 
 def _stop_with_parent() -> None:
-    """If the sweep is killed, its runs save and exit, and do not hold on to their GPUs."""
+    """If the sweep is killed, its runs save and exit, and do not hold on to their GPUs.
+
+    Linux sends the signal again for each of our threads that dies.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
@@ -56,7 +61,7 @@ def _start(job: Job, variables: dict[str, str], accelerate_config: str | None) -
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=os.environ | variables,
+            env=os.environ | variables | {IN_SWEEP: "1"},
             start_new_session=True,
             preexec_fn=_stop_with_parent,
         )
@@ -110,9 +115,10 @@ class Scheduler:
 
     def _stop(self, number: int, _: object) -> None:
         self.signal = number
-        note("Stopping: the runs save first. A second signal stops them at once.")
+        note("Stopping: the runs save first. Another signal, after a moment, stops them at once.")
         for _job, process in self.running.values():
-            process.terminate()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)  # accelerate's one-process launcher would not pass it on
 
     def _fill(self) -> None:
         for slot, variables in enumerate(self.slots):

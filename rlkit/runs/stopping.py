@@ -12,8 +12,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.terminal import is_main_process
 
-# A scheduler signals every process of a job, and a launcher among them passes the signal on again.
+# A scheduler signals every process of a job, and a launcher or sweep among them passes the signal on again.
 ECHO_SECONDS = 2
+IN_SWEEP = "RLKIT_IN_SWEEP"
+
+
+def _is_supervised() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1" or "SLURM_JOB_ID" in os.environ or IN_SWEEP in os.environ
 
 
 class Stopper(TrainerCallback):
@@ -37,7 +42,7 @@ class Stopper(TrainerCallback):
             return
         self._received, self._received_at = number, time.monotonic()
         # Unlike a handler, the default action does not wait for torch to return. But it cannot tell an echo.
-        echoes = number == signal.SIGTERM and (os.environ.get("WORLD_SIZE", "1") != "1" or "SLURM_JOB_ID" in os.environ)
+        echoes = number == signal.SIGTERM and _is_supervised()
         for either in (signal.SIGINT,) if echoes else (signal.SIGINT, signal.SIGTERM):
             signal.signal(either, signal.SIG_DFL)
         if is_main_process():
