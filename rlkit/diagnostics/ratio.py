@@ -52,7 +52,7 @@ def _sample(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Row]:
     slots = [(prompt, member) for prompt in prompts[:PROMPTS] for member in range(MEMBERS)]
     keys = [(trainer.args.seed, 0, prompt.position, member) for prompt, member in slots]
     texts = [prompt.example["prompt"] for prompt, _ in slots]
-    rows = trainer.generate_rows(texts, [prompt.position for prompt, _ in slots], keys, MEMBERS, greedy=False)
+    rows = trainer.generate_rows(texts, [prompt.position for prompt, _ in slots], keys, MEMBERS)
     return [
         replace(
             row,

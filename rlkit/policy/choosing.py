@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 # Whole numbers that seed one completion: the run's seed, the prompt's position, the place in the group.
-Key = tuple[int, ...]
+# A completion whose key is None is greedy.
+Key = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Sampling:
     top_p: float = 1.0
     min_p: float | None = None
     repetition_penalty: float = 1.0
-    greedy: bool = False
 
 
 @dataclass
@@ -38,10 +38,10 @@ class Chooser:
     """Draws the tokens of a set of completions, and keeps them in `samples`."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], keys: Sequence[Key], settings: Sampling) -> None:
-        self.prompts = prompts
+        self.prompts, self.keys = prompts, keys
         self.settings = settings
         self.samples = [Sample([], [], []) for _ in keys]
-        self._generators = [np.random.default_rng(key) for key in keys]
+        self._generators = [np.random.default_rng(key or 0) for key in keys]
         self._cuts = LogitsProcessorList()
         if settings.top_k > 0:
             self._cuts.append(TopKLogitsWarper(settings.top_k))
@@ -61,7 +61,9 @@ class Chooser:
         weights = probabilities
         if self._cuts or self.settings.repetition_penalty != 1:
             weights = self._cuts(None, self._penalised(logits, rows) / self.settings.temperature).softmax(dim=-1)
-        tokens = weights.argmax(dim=-1) if self.settings.greedy else self._draw(weights, rows)
+        tokens = self._draw(weights, rows)
+        if greedy := [index for index, row in enumerate(rows) if self.keys[row] is None]:
+            tokens[greedy] = weights[greedy].argmax(dim=-1)
 
         chosen = logp.gather(1, tokens[:, None]).squeeze(1).tolist()
         entropy = (probabilities * logp).nansum(dim=-1).neg().tolist()

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from accelerate.utils import gather_object
 
@@ -16,6 +16,7 @@ from rlkit.trainers.tally import Tally
 from rlkit.trainers.trl_base import TRLBase
 
 RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
+Slot = tuple[Prompt, int | None]  # a place in the prompt's group, or None for its greedy completion
 
 
 @dataclass
@@ -28,22 +29,43 @@ class Drawer:
     held_out: bool = False
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
-    def draw(self, prompts: Sequence[Prompt], group_size: int, greedy: bool = False) -> list[Row]:
+    def draw(self, prompts: Sequence[Prompt], group_size: int) -> list[Row]:
         """`group_size` scored rows for each prompt, in order, and the same on every process."""
+        slots = self._my_share(prompts, range(group_size))
+        return self._score(self._generate(slots, group_size), slots)[: len(prompts) * group_size]
+
+    def draw_with_greedy(self, prompts: Sequence[Prompt], group_size: int) -> tuple[list[Row], list[Row]]:
+        """What `draw` gives, and a greedy row for each prompt. Rewards see the two kinds in separate calls."""
         args = self.trainer.args
-        slots = [(prompt, member) for prompt in prompts for member in range(group_size)]
-        # TRL needs equally many rows on every process, so the last row is repeated as needed and the copies dropped.
+        sampled, greedy = self._my_share(prompts, range(group_size)), self._my_share(prompts, [None])
+        if args.use_vllm or args.rollout_dtype:  # a greedy answer comes from the trainer's own weights
+            rows = self._generate(sampled, group_size) + self._generate(greedy, 1)
+        else:  # one pass over a prompt serves both
+            rows = self._generate(sampled + greedy, group_size)
+        unlogged = replace(self, logged=defaultdict(list))
+        return (
+            self._score(rows[: len(sampled)], sampled)[: len(prompts) * group_size],
+            unlogged._score(rows[len(sampled) :], greedy)[: len(prompts)],
+        )
+
+    def _my_share(self, prompts: Sequence[Prompt], members: Sequence[int | None]) -> list[Slot]:
+        """TRL needs equally many rows on every process, so the last is repeated as needed. Callers drop the copies."""
+        args = self.trainer.args
+        slots = [(prompt, member) for prompt in prompts for member in members]
         share = math.ceil(len(slots) / args.world_size)
         start = args.process_index * share
-        mine = [slots[min(index, len(slots) - 1)] for index in range(start, start + share)]
+        return [slots[min(index, len(slots) - 1)] for index in range(start, start + share)]
 
+    def _generate(self, slots: Sequence[Slot], group_size: int) -> list[Row]:
+        stream = self.trainer.args.seed, int(self.held_out)
+        keys = [None if member is None else (*stream, prompt.position, member) for prompt, member in slots]
+        texts, positions = [p.example["prompt"] for p, _ in slots], [p.position for p, _ in slots]
         with self.tally.timing("sample"):
-            keys = [(args.seed, int(self.held_out), prompt.position, member) for prompt, member in mine]
-            texts, positions = [p.example["prompt"] for p, _ in mine], [p.position for p, _ in mine]
-            rows = self.trainer.generate_rows(texts, positions, keys, group_size, greedy)
+            return self.trainer.generate_rows(texts, positions, keys, group_size)
+
+    def _score(self, rows: list[Row], slots: Sequence[Slot]) -> list[Row]:
         with self.tally.timing("reward"):
-            call = self.call_for([prompt for prompt, _ in mine])
-            return self._score_and_gather(rows, call)[: len(slots)]
+            return self._score_and_gather(rows, self.call_for([prompt for prompt, _ in slots]))
 
     def call_for(self, prompts: Sequence[Prompt]) -> Call:
         """The data set's columns for one row per entry of `prompts`."""

@@ -45,21 +45,23 @@ def evaluate_prompts(trainer: TRLBase, judge: Judge, dataset: Iterable[dict[str,
     args, drawer = trainer.args, Drawer(trainer, judge, held_out=True)
     prompts = [Prompt(index, index, example) for index, example in enumerate(dataset)]
 
-    def complete(size: int, greedy: bool) -> list[Row]:
-        # Any machine that can sample a rollout can sample this many rows at once.
-        rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
-        step = max(1, rows // size)
-        return [
-            row for at in range(0, len(prompts), step) for row in drawer.draw(prompts[at : at + step], size, greedy)
-        ]
-
+    # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
+    with_greedy = bool(judge.checker) and trainer.rollout_func is None
+    # Any machine that can sample a rollout can sample this many rows at once.
+    rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
+    step = max(1, rows // (samples + with_greedy))
     # Processes that run one vLLM engine together must draw alike, and all others must not.
     seed = args.seed + args.process_index // args.vllm_tensor_parallel_size
+
+    sampled: list[Row] = []
+    greedy: list[Row] = []
     with own_randomness(seed), evaluating(trainer.model):
-        sampled = complete(samples, greedy=False)
-        metrics = {"n": len(prompts), **describe_rows(sampled), **drawer.logged_means()}
-        # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
-        greedy = complete(1, greedy=True) if judge.checker and trainer.rollout_func is None else []
+        for start in range(0, len(prompts), step):
+            some = prompts[start : start + step]
+            drawn, best = drawer.draw_with_greedy(some, samples) if with_greedy else (drawer.draw(some, samples), [])
+            sampled += drawn
+            greedy += best
+    metrics = {"n": len(prompts), **describe_rows(sampled), **drawer.logged_means()}
     if greedy and judge.checker:
         metrics["accuracy"] = mean_and_std([row.scores[judge.checker] for row in greedy])[0]
     return Evaluation([prompt.example for prompt in prompts], sampled, greedy, metrics)

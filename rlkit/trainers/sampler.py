@@ -28,13 +28,11 @@ class Sampler:
             self.options["cache_implementation"] = args.cache_implementation
         self.fast = fast and not self.options
 
-    def sample(
-        self, wrapped: nn.Module, prompts: Sequence[Sequence[int]], keys: Sequence[Key], greedy: bool = False
-    ) -> list[Sample]:
+    def sample(self, wrapped: nn.Module, prompts: Sequence[Sequence[int]], keys: Sequence[Key]) -> list[Sample]:
         """Complete each prompt with the random numbers of its key. Under ZeRO-3 every process must call this."""
         args = self.args
         cuts = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-        chooser = Chooser(prompts, keys, Sampling(args.max_completion_length, self.stop_ids, greedy=greedy, **cuts))
+        chooser = Chooser(prompts, keys, Sampling(args.max_completion_length, self.stop_ids, **cuts))
         policy = self.accelerator.unwrap_model(wrapped)
         model = base_of(policy)
         # Before training starts no engine fetches sharded weights, so they are gathered whatever the config says.
@@ -47,7 +45,7 @@ class Sampler:
                 stack.enter_context(whole)
             stack.enter_context(self.accelerator.autocast())
             fast = self.fast and not stays_sharded
-            if dtype := self._merge_dtype(model, fast, greedy):
+            if dtype := self._merge_dtype(model, fast, greedy=None in keys):
                 stack.enter_context(merged_linears(model, dtype, len(prompts)))
             if fast:
                 decode_shared(model, chooser)

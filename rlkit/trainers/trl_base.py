@@ -35,7 +35,6 @@ class _Request:
     """What rlkit's sampler needs and gives, and TRL's `_generate` has no place for."""
 
     keys: Sequence[Key]
-    greedy: bool
     samples: list[Sample] | None = None
 
 
@@ -69,13 +68,13 @@ class TRLBase(trl.GRPOTrainer, ABC):
     # Sampling
 
     def generate_rows(
-        self, prompts: list[Any], positions: Sequence[int], keys: Sequence[Key], group_size: int, greedy: bool
+        self, prompts: list[Any], positions: Sequence[int], keys: Sequence[Key], group_size: int
     ) -> list[Row]:
         """Complete prompts with vLLM, a `rollout_func` or rlkit's sampler.
 
         Every process must pass equally many prompts.
         """
-        self._request = request = _Request(keys, greedy)
+        self._request = request = _Request(keys)
         with self._scratch_metrics(group_size):
             prompt_ids, ids, masks, completions, logps, _, extras, *_ = self._generate(prompts)
         lists = [value for value in (prompt_ids, ids, masks, logps, *extras.values()) if isinstance(value, list)]
@@ -141,9 +140,9 @@ class TRLBase(trl.GRPOTrainer, ABC):
                     f"The prompt {reprlib.repr(self._tokenizer.decode(ids))} has {len(ids)} tokens. A prompt needs "
                     f"one at least, and room for `max_completion_length` more in the model's {context}."
                 )
-        if self.use_vllm and not request.greedy:
+        if self.use_vllm and None not in request.keys:
             return super()._generate_single_turn(prompt_ids, *args, **kwargs)
-        request.samples = self.sampler.sample(self.model_wrapped, prompt_ids, request.keys, request.greedy)
+        request.samples = self.sampler.sample(self.model_wrapped, prompt_ids, request.keys)
         logps = [sample.logp for sample in request.samples] if self.args.rollout_dtype else None
         return [sample.ids for sample in request.samples], logps, None
 

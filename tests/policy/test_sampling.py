@@ -86,7 +86,9 @@ def test_greedy_decoding_with_a_repetition_penalty_is_transformers_own():
         model.generate(torch.tensor([prompt]), eos_token_id=list(STOPS), **options)[0, len(prompt) :].tolist()
         for prompt in PROMPTS[::4]
     ]
-    assert ids(sample(model, greedy=True, **options))[::4] == expected
+    mixed = ids(sample(model, keys=[None if index % 4 == 0 else key for index, key in enumerate(KEYS)], **options))
+    assert mixed[::4] == expected
+    assert mixed[1::4] == ids(sample(model, **options))[1::4] != expected
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2"])

@@ -172,6 +172,27 @@ def test_a_sampled_run_repeats_on_another_layout_or_path_and_with_evaluation(tmp
     assert len(logged(trainer, "eval_reward")) == 3 * ("eval_steps" in other)
 
 
+@pytest.mark.parametrize("settings", [{}, {"rollout_dtype": "bfloat16"}], ids=str)
+def test_greedy_answers_are_transformers_own_and_leave_the_samples_and_their_metrics_alone(tmp_path, settings):
+    def accuracy(completions, log_metric, **_):
+        log_metric("first_length", len(completions[0]))
+        return digits(completions)
+
+    def unchecked(**kwargs):
+        return accuracy(**kwargs)
+
+    checked, plain = (
+        sampling_trainer(tmp_path, None, {"reward_funcs": reward}, **settings).evaluate_prompts(numbered(3), samples=2)
+        for reward in (accuracy, unchecked)
+    )
+    assert [row.completion_ids for row in checked.sampled] == [row.completion_ids for row in plain.sampled]
+    assert checked.metrics["first_length"] == plain.metrics["first_length"] and not plain.greedy
+    assert len(checked.greedy) == 3
+    for row in checked.greedy:
+        whole = tiny().generate(torch.tensor([row.prompt_ids]), max_new_tokens=LIMIT, eos_token_id=EOS)
+        assert row.prompt_ids + row.completion_ids == whole[0].tolist()
+
+
 def test_generation_kwargs_act_and_the_plain_path_is_named_once(tmp_path, caplog):
     trainer = sampling_trainer(tmp_path, generation_kwargs={"suppress_tokens": list(range(4, 14))})
     trainer.train()
