@@ -10,6 +10,7 @@ reward_funcs: [accuracy]
 max_completion_length: 3  # two digits and what follows them
 
 algorithm: grpo
+zero_variance: drop  # half the groups are flat at the start and nearly all at the end, and then cost only their sampling
 learning_rate: 3e-4
 lr_scheduler_type: constant
 num_generations: 4

@@ -32,8 +32,10 @@ def test_each_config(tmp_path, config):
         for first, second in zip(lines(alone / "metrics.jsonl"), lines(together / "metrics.jsonl"), strict=True):
             for metric in first.keys() & {"reward", "kl", "entropy", "loss", "sampled_tokens", "eval_reward"}:
                 assert second[metric] == pytest.approx(first[metric], abs=1e-4), metric
-        scores = [json.loads((run / "eval.json").read_text())["after"]["reward"] for run in (alone, together)]
-        assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+        scores = [json.loads((run / "eval.json").read_text())["after"] for run in (alone, together)]
+        assert scores[0]["reward"] == pytest.approx(scores[1]["reward"], abs=1e-4)
+        greedy = [[row["completion"] for row in side["examples"]] for side in scores]
+        assert greedy[0] == greedy[1] and "accuracy" in scores[1]
         facts = json.loads((together / "run.json").read_text())
         assert (facts["num_processes"], facts["zero_stage"]) == (2, stage)
     assert printed.count("on 2 processes") == printed.count("The model is in") == 2

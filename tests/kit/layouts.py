@@ -45,6 +45,7 @@ def recipes(folder, processes):
     """Runs with real sampling and a reward model, on one global batch."""
     shared = {
         "reward_model_name_or_path": str(folder / "classifier"),
+        "reward_funcs": ["mine.py:digits", "accuracy"],  # with `accuracy`, evaluation draws greedy answers too
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": 2 // processes,
         "optim": "sgd",
