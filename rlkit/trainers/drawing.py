@@ -34,19 +34,16 @@ class Drawer:
         slots = self._my_share(prompts, range(group_size))
         return self._score(self._generate(slots, group_size), slots)[: len(prompts) * group_size]
 
-    def draw_with_greedy(self, prompts: Sequence[Prompt], group_size: int) -> tuple[list[Row], list[Row]]:
-        """What `draw` gives, and a greedy row for each prompt. Rewards see the two kinds in separate calls."""
-        args = self.trainer.args
-        sampled, greedy = self._my_share(prompts, range(group_size)), self._my_share(prompts, [None])
-        if args.use_vllm or args.rollout_dtype:  # a greedy answer comes from the trainer's own weights
-            rows = self._generate(sampled, group_size) + self._generate(greedy, 1)
-        else:  # one pass over a prompt serves both
-            rows = self._generate(sampled + greedy, group_size)
-        unlogged = replace(self, logged=defaultdict(list))
-        return (
-            self._score(rows[: len(sampled)], sampled)[: len(prompts) * group_size],
-            unlogged._score(rows[len(sampled) :], greedy)[: len(prompts)],
-        )
+    def draw_greedy(self, prompts: Sequence[Prompt]) -> list[Row]:
+        slots = self._my_share(prompts, [None])
+        return self._score_unlogged(self._generate(slots, 1), slots)[: len(prompts)]
+
+    def draw_pairs(self, prompts: Sequence[Prompt]) -> list[tuple[Row, Row]]:
+        """A sampled and a greedy row for each prompt, from one pass over it. Rewards see them in separate calls."""
+        sampled, greedy = self._my_share(prompts, [0]), self._my_share(prompts, [None])
+        rows = self._generate(sampled + greedy, 1)
+        scored = self._score(rows[: len(sampled)], sampled), self._score_unlogged(rows[len(sampled) :], greedy)
+        return list(zip(*scored, strict=True))[: len(prompts)]
 
     def _my_share(self, prompts: Sequence[Prompt], members: Sequence[int | None]) -> list[Slot]:
         """TRL needs equally many rows on every process, so the last is repeated as needed. Callers drop the copies."""
@@ -66,6 +63,10 @@ class Drawer:
     def _score(self, rows: list[Row], slots: Sequence[Slot]) -> list[Row]:
         with self.tally.timing("reward"):
             return self._score_and_gather(rows, self.call_for([prompt for prompt, _ in slots]))
+
+    def _score_unlogged(self, rows: list[Row], slots: Sequence[Slot]) -> list[Row]:
+        """Logged metrics describe samples, and not greedy rows."""
+        return replace(self, logged=defaultdict(list))._score(rows, slots)
 
     def call_for(self, prompts: Sequence[Prompt]) -> Call:
         """The data set's columns for one row per entry of `prompts`."""

@@ -45,22 +45,26 @@ def evaluate_prompts(trainer: TRLBase, judge: Judge, dataset: Iterable[dict[str,
     args, drawer = trainer.args, Drawer(trainer, judge, held_out=True)
     prompts = [Prompt(index, index, example) for index, example in enumerate(dataset)]
 
+    def batches(rows_each: int) -> list[list[Prompt]]:
+        # Any machine that can sample a rollout can sample this many rows at once.
+        rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
+        step = max(1, rows // rows_each)
+        return [prompts[start : start + step] for start in range(0, len(prompts), step)]
+
     # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
-    with_greedy = bool(judge.checker) and trainer.rollout_func is None
-    # Any machine that can sample a rollout can sample this many rows at once.
-    rows = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size)
-    step = max(1, rows // (samples + with_greedy))
+    with_greedy = judge.checker and trainer.rollout_func is None
+    # Greedy answers come from the trainer's own weights, so they share no batch with a sampler that differs.
+    in_pairs = with_greedy and samples == 1 and not (args.use_vllm or args.rollout_dtype)
     # Processes that run one vLLM engine together must draw alike, and all others must not.
     seed = args.seed + args.process_index // args.vllm_tensor_parallel_size
 
-    sampled: list[Row] = []
-    greedy: list[Row] = []
     with own_randomness(seed), evaluating(trainer.model):
-        for start in range(0, len(prompts), step):
-            some = prompts[start : start + step]
-            drawn, best = drawer.draw_with_greedy(some, samples) if with_greedy else (drawer.draw(some, samples), [])
-            sampled += drawn
-            greedy += best
+        if in_pairs:
+            pairs = [pair for some in batches(2) for pair in drawer.draw_pairs(some)]
+            sampled, greedy = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        else:
+            sampled = [row for some in batches(samples) for row in drawer.draw(some, samples)]
+            greedy = [row for some in batches(1) for row in drawer.draw_greedy(some)] if with_greedy else []
     metrics = {"n": len(prompts), **describe_rows(sampled), **drawer.logged_means()}
     if greedy and judge.checker:
         metrics["accuracy"] = mean_and_std([row.scores[judge.checker] for row in greedy])[0]

@@ -172,7 +172,7 @@ def test_a_sampled_run_repeats_on_another_layout_or_path_and_with_evaluation(tmp
     assert len(logged(trainer, "eval_reward")) == 3 * ("eval_steps" in other)
 
 
-@pytest.mark.parametrize("settings", [{}, {"rollout_dtype": "bfloat16"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"num_generations_eval": 2}, {"rollout_dtype": "bfloat16"}], ids=str)
 def test_greedy_answers_are_transformers_own_and_leave_the_samples_and_their_metrics_alone(tmp_path, settings):
     def accuracy(completions, log_metric, **_):
         log_metric("first_length", len(completions[0]))
@@ -182,7 +182,7 @@ def test_greedy_answers_are_transformers_own_and_leave_the_samples_and_their_met
         return accuracy(**kwargs)
 
     checked, plain = (
-        sampling_trainer(tmp_path, None, {"reward_funcs": reward}, **settings).evaluate_prompts(numbered(3), samples=2)
+        sampling_trainer(tmp_path, None, {"reward_funcs": reward}, **settings).evaluate_prompts(numbered(3))
         for reward in (accuracy, unchecked)
     )
     assert [row.completion_ids for row in checked.sampled] == [row.completion_ids for row in plain.sampled]
