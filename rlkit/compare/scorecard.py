@@ -38,7 +38,7 @@ def score_model(trainer: GRPOTrainer, prompts: Dataset, k: int) -> tuple[dict[st
     scores["format_rate"] = share(per_prompt(lambda row: rewards.format([row.completion], prompts=[row.prompt])[0]))
     scores["length"] = estimate(per_prompt(lambda row: len(row.completion_ids)))
     scores["truncated"] = share(per_prompt(lambda row: not row.stopped))
-    scores["repetition"] = estimate(per_prompt(lambda row: repeated_share([row.completion_ids], 2)))
+    scores["repetition"] = share(per_prompt(lambda row: repeated_share([row.completion_ids], 2)))
     return scores | _divergence(trainer, evaluation.sampled, k), _answers(evaluation, groups)
 
 

@@ -32,7 +32,7 @@ def summarise(study: Study) -> dict[str, Any]:
 
 
 def _caveats(runs: list[Run], metric: str) -> list[str]:
-    """Reasons that the runs' scores may not measure the same thing."""
+    """Reasons that the runs' scores may not measure the same thing, or cannot tell the arms apart."""
 
     def varies(values: Iterable[Any]) -> bool:
         return len({str(value) for value in values if value is not None}) > 1
@@ -42,6 +42,11 @@ def _caveats(runs: list[Run], metric: str) -> list[str]:
         caveats.append("The runs were scored on different held-out prompts.")
     if metric == "reward" and any(varies(run.settings.get(key) or "" for run in runs) for key in REWARD_KEYS):
         caveats.append("The runs have different rewards, so their scores do not mean the same.")
+    if len(runs) > 1 and metric == "accuracy" and (scores := {run.score(metric) for run in runs}) in ({0}, {1}):
+        caveats.append(
+            f"Every run has an accuracy of {scores.pop():.0%}, so the arms cannot be told apart. Use "
+            "prompts that the model gets right only in part, or compare by `metric: reward`."
+        )
     code = [run.facts.get("code_fingerprints", {}) for run in runs]
     edited = [name for name in sorted({name for own in code for name in own}) if varies(own.get(name) for own in code)]
     return caveats + [f"{name} was not the same in all runs. Redo those from before the edit." for name in edited]

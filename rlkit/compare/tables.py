@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlkit.compare.statistics import MOST_SEEDS
 from rlkit.files import to_json, write_text
 
 CSV_COLUMNS = """name settings n mean low high difference difference_low difference_high verdict seeds_needed steps
@@ -37,7 +38,9 @@ def _verdict(row: dict[str, Any]) -> str:
         return row["verdict"]
     if row["pairs"] < 2:
         return "unclear (needs 2 shared seeds or more)"
-    return f"unclear (about {row['seeds_needed']} seeds)" if row["seeds_needed"] else "unclear (too small to find)"
+    if row["seeds_needed"]:
+        return f"unclear (about {row['seeds_needed']} seeds)"
+    return "unclear (equal so far)" if abs(row["difference"]) < 1e-9 else f"unclear (over {MOST_SEEDS:,} seeds)"
 
 
 def _arms(title: str, metric: str, arms: list[dict[str, Any]]) -> Table:

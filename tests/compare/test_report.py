@@ -116,6 +116,17 @@ def test_scores_that_do_not_measure_the_same_thing_are_flagged(tmp_path, tiny_ll
     assert all(words in page for words in ("Too few seeds", "different held-out", "different rewards", "mine.py was"))
 
 
+@pytest.mark.parametrize(("score", "flagged"), [(0.0, True), (1.0, True), (0.5, False)])
+def test_arms_that_all_fail_or_all_succeed_are_flagged(tmp_path, capsys, score, flagged):
+    runs = {tmp_path / f"{beta}-{seed}": {"beta": beta, "seed": seed} for beta in (0, 1) for seed in (1, 2)}
+    for path, settings in runs.items():
+        write_run(path, score, **settings)
+    assert rlkit("report", *runs, "--output", tmp_path / "out") == 0
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "unclear (equal so far)" in page and ("cannot be told apart" in page) == flagged
+    assert ("cannot be told apart" in capsys.readouterr().err) == flagged
+
+
 def test_a_run_that_has_only_begun_has_a_report_and_an_empty_folder_none(tmp_path):
     assert rlkit("report", tmp_path) == 2
     RunFolder(tmp_path).update(status="running")
