@@ -1,4 +1,4 @@
-# Make distilgpt2 continue reviews positively, with PPO and a sentiment classifier. A few minutes on a CPU.
+# Make distilgpt2 continue reviews positively, with PPO and a sentiment classifier. Up to ten minutes on a CPU.
 model_name_or_path: distilbert/distilgpt2
 use_peft: true
 lora_r: 16
