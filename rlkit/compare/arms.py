@@ -75,9 +75,9 @@ def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
             found.append(f"Arms `{first}` and `{second}` cannot differ: {reason}.")
     (baseline, base), *others = arms.items()
     by_reward = sweep.metric == "reward" or not all(map(_checks_answers, arms.values()))
+    held_out = {name: arm.prompts.heldout and fingerprint(arm.prompts.heldout) for name, arm in arms.items()}
     for name, arm in others:
-        held_out = [prepared.prompts.heldout and fingerprint(prepared.prompts.heldout) for prepared in (base, arm)]
-        if held_out[0] != held_out[1]:
+        if held_out[name] != held_out[baseline]:
             found.append(f"Arm `{name}` has other held-out prompts than `{baseline}`, and is scored on its own.")
         if by_reward and any(arm.recipe.settings[key] != base.recipe.settings[key] for key in REWARD_KEYS):
             found.append(f"Arm `{name}` has another reward than `{baseline}`, so their scores do not mean the same.")

@@ -21,6 +21,7 @@ def write_report(study: Study, folder: Path) -> None:
     """Also prints the tables."""
     summary = summarise(study)
     tables, examples = summary_tables(summary), _examples(study)
+    lead, unfinished = _lead(summary), _unfinished(study)
     try:
         figures = draw_figures(study, summary, folder / "figures")
     except OSError as error:
@@ -33,10 +34,10 @@ def write_report(study: Study, folder: Path) -> None:
     environment = Environment(loader=PackageLoader("rlkit.compare", "."), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("report.html.jinja").render(
         title=study.title,
-        lead=_lead(summary),
+        lead=lead,
         caveats=summary["caveats"],
         tables=tables,
-        notices=[table for table in (_unfinished(study), _alarms(study)) if table.rows],
+        notices=[table for table in (unfinished, _alarms(study)) if table.rows],
         settings=_settings(study),
         examples=examples[:EXAMPLES_SHOWN],
         axes=AXES,
@@ -44,13 +45,13 @@ def write_report(study: Study, folder: Path) -> None:
     )
     write_text(folder / "report.html", page)
 
-    for table in [*tables, _unfinished(study)]:
+    for table in [*tables, unfinished]:
         if table.rows:
             say(f"\n{table.title}", "bold")
             show_table(table.header, table.rows)
     for caveat in summary["caveats"]:
         note(f"Warning: {caveat}")
-    say(f"\n{_lead(summary)}\nThe report is {folder / 'report.html'}")
+    say(f"\n{lead}\nThe report is {folder / 'report.html'}")
 
 
 def _lead(summary: dict[str, Any]) -> str:

@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from rlkit.files import last_line
 from rlkit.runs.folder import RunFolder
-from rlkit.runs.stopping import IN_SWEEP
+from rlkit.runs.stopping import IN_SWEEP, on_stop_signals
 from rlkit.terminal import console, excerpt, note, say
 
 POLL_SECONDS = 0.3
@@ -92,25 +92,21 @@ class Scheduler:
 
     def run(self) -> int:
         """Returns the signal that stopped the sweep, or 0."""
-        previous = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         columns = (
             BarColumn(20),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False),
         )
-        try:
-            with Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal) as bar:
-                task = bar.add_task("", total=self.total)
-                while self.running or (self.waiting and not self.signal):
-                    self._fill()
-                    time.sleep(POLL_SECONDS)
-                    self._collect()
-                    if not bar.disable:
-                        bar.update(task, completed=self.ended, description=self._activity(), refresh=True)
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        bar = Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal)
+        with on_stop_signals(self._stop), bar:
+            task = bar.add_task("", total=self.total)
+            while self.running or (self.waiting and not self.signal):
+                self._fill()
+                time.sleep(POLL_SECONDS)
+                self._collect()
+                if not bar.disable:
+                    bar.update(task, completed=self.ended, description=self._activity(), refresh=True)
         return self.signal
 
     def _stop(self, number: int, _: object) -> None:

@@ -3,8 +3,8 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -21,19 +21,24 @@ def _is_supervised() -> bool:
     return os.environ.get("WORLD_SIZE", "1") != "1" or "SLURM_JOB_ID" in os.environ or IN_SWEEP in os.environ
 
 
+@contextmanager
+def on_stop_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """For a while, give Ctrl-C and SIGTERM to `handler`."""
+    previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
 class Stopper(TrainerCallback):
     def __init__(self) -> None:
         self._received, self._received_at = 0, 0.0
         self.signal = 0  # the one that stopped the run, the same on every process
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._receive) for number in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def listening(self) -> AbstractContextManager[None]:
+        return on_stop_signals(self._receive)
 
     def _receive(self, number: int, _: Any) -> None:
         if self._received:
