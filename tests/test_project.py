@@ -19,6 +19,7 @@ SHARED = [
     "described",
     "errors",
     "files",
+    "imports",
     "ownership",
     "processes",
     "secrets",

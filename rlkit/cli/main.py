@@ -12,6 +12,7 @@ from typing import Any
 
 from rlkit.cli.parser import build_parser
 from rlkit.errors import InputError, RunError
+from rlkit.imports import importing_libraries
 from rlkit.secrets import masked
 from rlkit.terminal import is_main_process, printable
 
@@ -52,7 +53,9 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
     options.override_words = extra
     options.overrides = parse_overrides(extra)
     with tidy_output():
-        return import_module(f"rlkit.cli.{options.command}").run(options)
+        with importing_libraries():
+            command = import_module(f"rlkit.cli.{options.command}")
+        return command.run(options)
 
 
 def _fail(message: str, status: int) -> int:

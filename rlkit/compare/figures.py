@@ -8,6 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from rlkit.compare.study import AXES, Arm, Study, Trial, title_of
@@ -36,7 +37,9 @@ STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 10,
+    "axes.titley": 1.0,  # or each drawing measures the axes again to place the title
     "font.size": 9,
+    "savefig.dpi": "figure",
     "svg.hashsalt": "rlkit",  # so that equal figures are equal files
 }
 
@@ -56,7 +59,10 @@ def draw_figures(study: Study, summary: dict[str, Any], folder: Path) -> dict[st
         for name, figure in figures.items():
             if figure:
                 paths[name] = folder / f"{name}.png"
-                figure.savefig(paths[name], dpi=130)
+                figure.set_dpi(130)
+                ConstrainedLayoutEngine().execute(figure)  # once for both files: it takes longer than drawing
+                figure.set_layout_engine(None)
+                figure.savefig(paths[name])
                 figure.savefig(paths[name].with_suffix(".svg"), metadata={"Date": None})
     return paths
 
@@ -122,6 +128,7 @@ def _curves(study: Study, axis: str) -> Figure | None:
     figure = Figure((11, 0.5 + 2.6 * rows), layout="constrained")
     for position, name in enumerate(names, start=1):
         axes = figure.add_subplot(rows, 3, position, title=CURVES[name], xlabel=AXES[axis])
+        axes.locator_params(nbins=4)
         for index, arm in enumerate(study.arms):
             if found := _over_seeds(arm, name, axis):
                 places, values = found

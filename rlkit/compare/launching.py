@@ -6,7 +6,6 @@ be forked, so on GPUs, and under `accelerate launch`, a run starts Python anew.
 
 import atexit
 import ctypes
-import gc
 import multiprocessing
 import os
 import runpy
@@ -22,7 +21,6 @@ from typing import Any
 
 import torch
 
-PRELOADED = ["rlkit.cli.main", "rlkit.cli.train", "rlkit.compare.launching", "deepspeed"]  # if it is installed
 LONGEST_TEMPORARY_PATH = 75  # the server's socket is 32 bytes further down, and a socket's path may have 107
 _PR_SET_PDEATHSIG = 1
 
@@ -47,7 +45,7 @@ def launch(words: list[str], variables: dict[str, str], log: Path, config: str |
     has_socket = sys.platform == "linux" and len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_PATH
     if has_socket and not config and not torch.accelerator.is_available():
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+        context.set_forkserver_preload(["rlkit.compare.preloaded"])
         process = context.Process(target=_run_forked, args=(words, environment, log))
         process.start()
         return Forked(process)
@@ -77,7 +75,6 @@ def _run_forked(words: list[str], environment: dict[str, str], log: Path) -> Non
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os.kill(os.getpid(), signal.SIGTERM)
 
-    gc.freeze()  # or each collection looks through the libraries' objects, and copies their pages
     os.setsid()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)

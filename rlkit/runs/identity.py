@@ -91,10 +91,10 @@ def _code_files(name: str) -> list[Path]:
     else:
         return []
     root = file.resolve().parents[depth]
-    neighbours = set()
+    folder, neighbours = os.path.join(root, ""), set()
     for module_name, module in list(sys.modules.items()) if root.name not in INSTALLED else ():
         source = getattr(module, "__dict__", {}).get("__file__", "")
-        place = os.path.join(root, module_name.replace(".", os.sep))
+        place = folder + module_name.replace(".", os.sep)
         is_beside = source in (f"{place}.py", f"{place}{os.sep}__init__.py")
         if is_beside and not module_name.startswith(("rlkit", "__main__")):
             neighbours.add(Path(source))

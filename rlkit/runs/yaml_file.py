@@ -6,6 +6,7 @@ PyYAML parses and gives the lines. The values are built here because ruamel.yaml
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -99,10 +100,16 @@ def _too_large(place: str) -> InputError:
     return InputError(f"{place}: more than {MAX_DEPTH} levels or {MAX_VALUES:,} values, aliases included. Flatten it.")
 
 
+@lru_cache(maxsize=16)
+def _compose(text: str | bytes) -> yaml.Node | None:
+    """A run reads its saved recipe many times."""
+    return yaml.compose(text, Loader=yaml.BaseLoader)
+
+
 def parse(text: str | bytes, name: str, numbered: bool = True) -> Entry:
     """Builds only lists, mappings and scalars, whatever the file asks for."""
     try:
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = _compose(text)
     except RecursionError:
         raise _too_large(name) from None
     except yaml.MarkedYAMLError as error:
