@@ -32,6 +32,11 @@ def _next_logits(model: PreTrainedModel, cache: Cache, tokens: Tensor, positions
     return type(model).forward(model, **with_layout(tokens, positions, Step(cache, positions, width))).logits
 
 
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    size = min(len(first), len(second))
+    return int((first[:size] == second[:size]).cumprod().sum())
+
+
 class Decoder:
     """For a model that takes a packed row. The cache holds at most `token_budget` tokens, or else one row.
 
@@ -110,15 +115,24 @@ class Decoder:
             draws.finish()
 
     def _prefill(self, chunk: list[list[_Placed]]) -> Tensor:
-        """Each list holds drafts with the same ids. Returns the logits after each draft's last token."""
+        """Each list holds drafts with the same ids. Returns the logits after each draft's last token.
+
+        What a prompt starts with in common with the one before it, such as a system prompt, is not computed again.
+        """
         pieces, segments, sources, targets, end = [], [], [], [], 0
+        before: np.ndarray = np.arange(0)  # the last whole prompt
+        places: np.ndarray = np.arange(0)  # of its tokens in the row
         for twins in chunk:
-            draft, slot, start = twins[0]
+            draft, slot, cached = twins[0]
+            start = cached or _common_length(before, draft.ids[:-1])
             new = np.arange(start, len(draft.ids))
+            written = np.concatenate([places[: start - cached], end + new - start])
+            if not cached:
+                before, places = draft.ids, written
             pieces.append(np.stack([draft.ids[start:], new]))
             segments.append(Segment(len(new), slot * self.cache.capacity + np.arange(len(draft.ids))))
-            sources += [end + new - start] * len(twins)
-            targets += [slot * self.cache.capacity + new for _, slot, _ in twins]
+            sources += [written] * len(twins)
+            targets += [slot * self.cache.capacity + np.arange(cached, len(draft.ids)) for _, slot, _ in twins]
             end += len(new)
         last = np.cumsum([size for size, _ in segments]) - 1
         owners = np.repeat(np.arange(len(chunk)), list(map(len, chunk)))

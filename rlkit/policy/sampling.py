@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from rlkit.policy.batch import Ids
 from rlkit.policy.transfer import upload
@@ -133,6 +133,8 @@ class Draws:
         if self._cuts or params.repetition_penalty != 1:
             penalised = penalise(logits, self._history, params.repetition_penalty)
             weights = self._cuts(None, penalised / params.temperature).softmax(dim=-1)
+        if params.min_p:  # the race needs no weights that sum to 1
+            weights = weights * (weights >= params.min_p * weights.amax(dim=-1, keepdim=True))
         tokens = race(weights, self._noise[:, len(self._results)])
         if self._any_greedy:
             tokens = torch.where(self._greedy, weights.argmax(dim=-1), tokens)
@@ -153,8 +155,6 @@ def _cuts(params: SamplingParams) -> LogitsProcessorList:
         cuts.append(TopKLogitsWarper(params.top_k))
     if params.top_p < 1:
         cuts.append(TopPLogitsWarper(params.top_p))
-    if params.min_p:
-        cuts.append(MinPLogitsWarper(params.min_p))
     return cuts
 
 

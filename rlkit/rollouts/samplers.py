@@ -13,6 +13,7 @@ from trl.models import unwrap_model_for_generation
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.policy.adapters import base_of
+from rlkit.policy.batch import distinct
 from rlkit.policy.decoding import Decoder
 from rlkit.policy.generating import generate, waves
 from rlkit.policy.merging import merged_linears
@@ -21,8 +22,9 @@ from rlkit.policy.sampling import Draft, Request, Sample, SamplingParams
 from rlkit.policy.sharding import gathered, is_sharded
 from rlkit.processes import all_gather
 
-# Merging takes as long as it saves in about this many decoded positions.
+# Merging takes as long as it saves in about this many decoded positions, or in this many tokens of prompts.
 MERGE_FROM_LENGTH = 12
+MERGE_FROM_PROMPT_TOKENS = 600
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -102,5 +104,8 @@ class PolicySampler:
         if self.args.rollout_dtype and all(request.key for request in requests):
             return getattr(torch, self.args.rollout_dtype)
         exact = model.dtype == torch.float32 and self.accelerator.mixed_precision == "no"
-        worth_it = model.device == torch.device("cpu") and max(r.budget for r in requests) >= MERGE_FROM_LENGTH
-        return torch.float32 if self.decoder and not self.decoder.compiled and exact and worth_it else None
+        if not (self.decoder and not self.decoder.compiled and exact and model.device == torch.device("cpu")):
+            return None
+        is_long = max(request.budget for request in requests) >= MERGE_FROM_LENGTH
+        prompts = distinct([request.ids for request in requests])[0]
+        return torch.float32 if is_long or sum(map(len, prompts)) >= MERGE_FROM_PROMPT_TOKENS else None

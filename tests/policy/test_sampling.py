@@ -37,8 +37,8 @@ def ids(samples):
     return [item.tokens.tolist() for item in samples]
 
 
-def assert_true_log_probs(model, samples, temperature=1.0):
-    for prompt, item in zip(PROMPTS, samples, strict=True):
+def assert_true_log_probs(model, samples, temperature=1.0, prompts=PROMPTS):
+    for prompt, item in zip(prompts, samples, strict=True):
         row = {"prompt_ids": prompt, "completion_ids": item.tokens.tolist(), "live": range(len(item.tokens))}
         logp, entropy = oracle.log_probs(model, row, temperature)
         assert [*item.logp, *item.entropy] == pytest.approx(logp.tolist() + entropy.tolist(), abs=1e-4)
@@ -97,6 +97,26 @@ def test_a_prompt_is_read_once_and_finished_rows_are_not_computed(prompts):
     lengths = [len(item.tokens) for item in sample(model, prompts)]
     assert counts[0] == 6 + 1 + 3
     assert sum(counts[1:]) == sum(length - 1 for length in lengths)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+def test_prompts_share_the_tokens_that_they_start_with(kind):
+    system = list(range(5, 17))
+    prompts = [[*system, 20], [*system, 21, 22], [*system, 21, 23], system, [*system, 24], [30, *system]]
+    counts = count_tokens(model := tiny(kind).eval())
+    shared = sample(model, prompts, KEYS[:6])
+    assert counts[0] == 13 + 2 + 1 + 1 + 1 + 13
+    assert ids(shared) == ids(sample(model, prompts, KEYS[:6], plain=True))
+    assert_true_log_probs(model, shared, prompts=prompts)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_overlap_of_prompts_gives_the_models_own_log_probs(seed, monkeypatch):
+    rng, model = np.random.default_rng(seed), tiny("mistral").eval()
+    prompts = [rng.choice([5, 6], rng.integers(1, 12), p=[0.85, 0.15]).tolist() for _ in KEYS]
+    monkeypatch.setattr(decoding, "PREFILL_TOKENS", int(rng.choice([15, 1000])))
+    samples = sample(model, prompts, decoder=Decoder(model, int(rng.choice([100, 1000]))))
+    assert_true_log_probs(model, samples, prompts=prompts)
 
 
 @pytest.mark.parametrize("budget", [1, 64, 100, 200])
