@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rlkit.errors import InputError
+from rlkit.errors import InputError, check_format, counted
 from rlkit.files import checkpoints_in, digest, inside, read_json, write_json
 from rlkit.ownership import Ledger
 from rlkit.unrecorded import TRAINING_STATE
@@ -94,8 +94,7 @@ def prune(run: Path, limit: int | None, keep: set[str]) -> None:
 def check_resumable(folder: Path, layout: dict[str, int]) -> None:
     """Refuse a checkpoint that would not go on as if nothing had happened."""
     saved = manifest(folder) or {}
-    if saved.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer rlkit. Upgrade to resume it.")
+    check_format(saved.get("format_version", 0), FORMAT_VERSION, folder)
     check_whole(folder)
     for key in ("generation_batch_size", "num_generations", "parts", "num_iterations"):
         if saved[key] != layout[key]:
@@ -107,9 +106,10 @@ def check_resumable(folder: Path, layout: dict[str, int]) -> None:
     if sharded and any(saved[key] != layout[key] for key in ("processes", "zero_stage")):
         how = f"under ZeRO-{saved['zero_stage']}" if saved["zero_stage"] >= 0 else "without DeepSpeed"
         raise InputError(
-            f"{folder} was saved on {saved['processes']} process(es) {how}, and its optimizer state fits only that "
-            "layout. Launch it that way again. Or convert it to a new run, with a fresh optimizer and these weights as "
-            f"the reference: it holds whole weights, so pass `--model_name_or_path {folder}` and a new `--output_dir`."
+            f"{folder} was saved on {counted(saved['processes'], 'process')} {how}, and its optimizer state fits only "
+            "that layout. Launch it that way again. Or convert it to a new run, with a fresh optimizer and these "
+            f"weights as the reference: it holds whole weights, so pass `--model_name_or_path {folder}` and a new "
+            "`--output_dir`."
         )
 
 

@@ -40,3 +40,13 @@ def nearest(word: object, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the closest choice; empty when none is close."""
     matches = get_close_matches(str(word), list(choices), n=1, cutoff=0.6)
     return f" Did you mean `{matches[0]}`?" if matches else ""
+
+
+def counted(number: int, noun: str) -> str:
+    """As in `1 process` and `2 processes`."""
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def check_format(found: int, known: int, path: object) -> None:
+    if found > known:
+        raise InputError(f"{path} was written by a newer rlkit. Upgrade to open it.")

@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from rlkit.errors import InputError, RunError
+from rlkit.errors import InputError, RunError, counted
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 logger = logging.getLogger("rlkit")
@@ -148,7 +148,9 @@ def read_lines(path: Path, quiet: bool = False) -> list[dict[str, Any]]:
     *lines, last = path.read_bytes().split(b"\n")
     records = [_object(line.strip(b"\0")) for line in lines]
     if not quiet and (damaged := [number for number, record in enumerate(records, 1) if record is None]):
-        logger.warning("%s: skipped %d damaged or blank line(s), first line %d.", path, len(damaged), damaged[0])
+        logger.warning(
+            "%s: skipped %s, first line %d.", path, counted(len(damaged), "damaged or blank line"), damaged[0]
+        )
     return [record for record in (*records, _object(last)) if record]  # the last may still be being written
 
 

@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
+from rlkit.errors import counted
 from rlkit.files import to_json
-from rlkit.runs.preparation import first_prompts, missing_packages, prepare
+from rlkit.runs.preparation import describe_rollout, first_prompts, missing_packages, prepare
 from rlkit.runs.recipe import load_recipe
 from rlkit.runs.resuming import with_stored_data
 from rlkit.terminal import excerpt, note, say, show_table
@@ -11,6 +12,10 @@ from rlkit.terminal import excerpt, note, say, show_table
 ALWAYS_SHOWN = """algorithm loss_aggregation zero_variance kl_placement kl_estimator beta advantage scale_rewards
     surrogate epsilon epsilon_high num_generations steps_per_generation num_iterations max_completion_length
     learning_rate dtype bf16 output_dir""".split()
+
+
+def _shown(value: object) -> str:
+    return excerpt(str(value).removesuffix(".0") if isinstance(value, float) else str(value))
 
 
 def run(options: Namespace) -> int:
@@ -26,11 +31,11 @@ def run(options: Namespace) -> int:
         return 0
 
     keys = [key for key in dict.fromkeys([*recipe.places, *ALWAYS_SHOWN]) if key in recipe.settings]
-    show_table(["setting", "value"], [(key, excerpt(str(recipe.settings[key]))) for key in keys])
+    show_table(["setting", "value"], [(key, _shown(recipe.settings[key])) for key in keys])
     say(
         f"\n{len(prompts.train):,} training and {len(prompts.heldout or []):,} held-out prompts. "
-        f"On {options.num_processes} process(es), a rollout is {args.prompts_per_rollout} x {args.num_generations} "
-        f"completions and feeds {args.updates_per_rollout} update(s).\nThe first prompts, as the model sees them:"
+        f"On {counted(options.num_processes, 'process')}, {describe_rollout(args)}.\n"
+        "The first prompts, as the model sees them:"
     )
     for row, ids in zip(prompts.train, examples, strict=False):
         say(f'\n  "{excerpt(prepared.tokenizer.decode(ids), 600)}" ({len(ids)} tokens)')

@@ -12,6 +12,7 @@ from rlkit.compare.figures import FIGURES, FORMATS, draw_figures
 from rlkit.compare.study import AXES, Run, Study, differing_keys, title_of
 from rlkit.compare.summary import summarise
 from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables, write_csv
+from rlkit.errors import counted
 from rlkit.files import write_json, write_text
 from rlkit.ownership import Ledger
 from rlkit.terminal import note, say, show_table
@@ -82,7 +83,7 @@ def _lead(study: Study, summary: dict[str, Any]) -> str:
         return "No run has a final held-out score."
     if not others:
         start = "" if baseline["start"] is None else f" went from {baseline['start']:.3f} and"
-        return f"The held-out {metric}{start} ended at {baseline['mean']:.3f}, on {baseline['n']} seed(s)."
+        return f"The held-out {metric}{start} ended at {baseline['mean']:.3f}, on {counted(baseline['n'], 'seed')}."
     if all(arm["pairs"] < 2 for arm in others):
         return "Too few seeds have finished to compare the arms."
     within = f"the same to within {summary['margin']:g}" if summary["margin"] else ""
@@ -118,8 +119,8 @@ def _about(study: Study) -> dict[str, str]:
         ranges = " x ".join(f"{key} in {values}" for key, values in study.tune.items())
         size = listed(run.evaluation.get("after", {}).get("n") for run in trials) or "the"
         tuning = (
-            f"{len(trials) // len(study.arms)} runs for each arm: {ranges}, on {len(study.arms[0].trials[0].runs)} "
-            f"other seed(s) and {size} other held-out prompts"
+            f"{len(trials) // len(study.arms)} runs for each arm: {ranges}, "
+            f"on {counted(len(study.arms[0].trials[0].runs), 'other seed')} and {size} other held-out prompts"
         )
     rows = {
         "model": listed(run.settings.get("model_name_or_path") for run in runs),

@@ -25,7 +25,7 @@ POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Job:
+class SweepJob:
     label: str
     recipe: Path
     seed: int
@@ -38,7 +38,7 @@ class Job:
         return self.folder.with_name(f"{self.folder.name}.log")
 
 
-def _start(job: Job, variables: dict[str, str], accelerate_config: str | None) -> subprocess.Popen | Forked:
+def _start(job: SweepJob, variables: dict[str, str], accelerate_config: str | None) -> subprocess.Popen | Forked:
     words = ["train", str(job.recipe), "--seed", str(job.seed), f"--output_dir={job.folder}"]
     with writing(job.log):
         log = Ledger(job.sweep).claim(job.log.relative_to(job.sweep).as_posix())
@@ -46,7 +46,7 @@ def _start(job: Job, variables: dict[str, str], accelerate_config: str | None) -
     return launch(words, variables | job.secrets | {IN_SWEEP: "1"}, log, accelerate_config)
 
 
-def _settle(job: Job, status: int) -> str:
+def _settle(job: SweepJob, status: int) -> str:
     """Record a run that died without saying so itself, and return a line on how it ended."""
     folder = RunFolder(job.folder)
     facts = folder.facts()
@@ -64,13 +64,13 @@ class Scheduler:
     """`slots` holds the environment variables of each run that may go at one time."""
 
     def __init__(self, slots: Sequence[dict[str, str]], accelerate_config: str | None) -> None:
-        self.waiting, self.slots, self.accelerate_config = deque[Job](), slots, accelerate_config
-        self.running: dict[int, tuple[Job, subprocess.Popen | Forked]] = {}
+        self.waiting, self.slots, self.accelerate_config = deque[SweepJob](), slots, accelerate_config
+        self.running: dict[int, tuple[SweepJob, subprocess.Popen | Forked]] = {}
         self.total, self.ended, self.signal = 0, 0, 0
         self._started: dict[int, float] = {}
         self._seconds: list[float] = []  # that each run took
 
-    def run(self, jobs: Sequence[Job], later: int = 0) -> int:
+    def run(self, jobs: Sequence[SweepJob], later: int = 0) -> int:
         """Returns the signal that stopped the sweep, or 0. `later` counts the runs that are sure to follow."""
         self.waiting.extend(jobs)
         self.total = self.ended + len(jobs) + later
@@ -126,7 +126,7 @@ class Scheduler:
         return f". About {timedelta(seconds=round(rounds * fmean(self._seconds)))} left" if rounds else ""
 
     def _activity(self) -> str:
-        def step(job: Job) -> int:
+        def step(job: SweepJob) -> int:
             return last_line(job.folder / "metrics.jsonl").get("step", 0)
 
         return "  |  ".join(f"{excerpt(job.label, 40)}: step {step(job)}" for job, _ in self.running.values())

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlkit.compare.statistics import Design
-from rlkit.errors import InputError
+from rlkit.errors import InputError, check_format
 from rlkit.files import read_json
 from rlkit.runs.folder import LATER_KEYS, RunFolder
 
@@ -183,8 +183,7 @@ def read_manifest(sweep: Path) -> dict[str, Any]:
     manifest = read_json(sweep / MANIFEST)
     if not {"format_version", "arms", "seeds"} <= manifest.keys():
         raise InputError(f"{sweep / MANIFEST} is damaged, or not a sweep's. Run the sweep again to rewrite it.")
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{sweep} was written by a newer rlkit. Upgrade to open it.")
+    check_format(manifest["format_version"], FORMAT_VERSION, sweep)
     return manifest
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from rlkit.compare.arms import concerns, prepare_arm, prepare_arms, unfinished_runs
 from rlkit.compare.report import REPORT_FILES, write_report
 from rlkit.compare.resources import Resources
-from rlkit.compare.scheduler import Job, Scheduler
+from rlkit.compare.scheduler import Scheduler, SweepJob
 from rlkit.compare.study import FORMAT_VERSION, MANIFEST, Run, read_manifest, read_study, run_path, trial_folder
 from rlkit.compare.summary import open_arms
 from rlkit.compare.sweep_file import Sweep, folder_name
-from rlkit.errors import InputError
+from rlkit.errors import InputError, counted
 from rlkit.files import read_json, to_json
 from rlkit.ownership import Ledger
 from rlkit.runs.handover import hand_over
@@ -70,7 +70,9 @@ class Stages:
                 recipe = Path(private, f"{number}.yaml")
                 places = self.sweep.output_dir, self.path(cell, seed)
                 jobs.append(
-                    Job(f"{cell.label}, seed {seed}", recipe, seed, *places, hand_over(cell.prepared.recipe, recipe))
+                    SweepJob(
+                        f"{cell.label}, seed {seed}", recipe, seed, *places, hand_over(cell.prepared.recipe, recipe)
+                    )
                 )
             if self.scheduler.run(jobs, later):
                 raise Paused("Stopped. Run the same command to go on.")
@@ -80,7 +82,7 @@ class Stages:
         for run in (run for run in waiting if run.facts.get("error")):
             raise Paused(f"{run.path} was {run.facts['error']}. Run the same command to go on past that.")
         if waiting:
-            raise Paused(f"The next stage needs {len(waiting)} run(s) that have not ended. Then run each shard again.")
+            raise Paused(f"The next stage waits for {counted(len(waiting), 'run')} to end. Then run each shard again.")
 
 
 def run_sweep(sweep: Sweep, resources: Resources) -> int:

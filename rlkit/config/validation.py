@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rlkit.config.launch import zero_stage
 from rlkit.config.methods import OFFERED, Method
 from rlkit.config.presets import LOSS_TYPES, PRESETS
-from rlkit.errors import InputError, nearest
+from rlkit.errors import InputError, counted, nearest
 from rlkit.objective import correction
 from rlkit.objective.advantages import GROUP_BASELINES, SCALES
 from rlkit.objective.averaging import DENOMINATORS
@@ -104,7 +104,7 @@ def check_batch(config: "GRPOConfig") -> None:
         other = f", or `num_generations` to {' or '.join(map(str, sorted(groups)))}" if groups else ""
         raise InputError(
             f"`num_generations` ({group}) does not divide the {size} completions of a rollout (batch size {device} x "
-            f"{config.world_size} process(es) x {steps} micro-batch(es)). "
+            f"{counted(config.world_size, 'process')} x {counted(steps, 'micro-batch')}). "
             f"Set `per_device_train_batch_size` to {' or '.join(map(str, devices))}{other}."
         )
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rlkit.data import limits
 from rlkit.data.table import Table, fold
-from rlkit.errors import InputError
+from rlkit.errors import InputError, counted
 
 DELIMITERS = ",;\t|"
 QUOTING = 'Put double quotes around a cell that holds a separator, a line break or a quote, and write that quote as "".'
@@ -45,7 +45,8 @@ def read_delimited(text: str, name: str, expected: Collection[str]) -> Table:
     for line, _, cells in _records(text, name, header.last_line, header.delimiter, spaced):
         if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
             raise InputError(
-                f"{name}, line {line}: {len(cells)} cell(s), but the header on line {header.line} has {len(names)}. "
+                f"{name}, line {line}: {counted(len(cells), 'cell')}, but the header on line {header.line} has "
+                f"{len(names)}. "
                 f"Give each row one cell per column, separated by {header.delimiter!r}. {QUOTING}"
             )
         if len(names) > 1 and all(a.strip() == b.strip() for a, b in zip(cells, header.cells, strict=False)):
@@ -55,7 +56,9 @@ def read_delimited(text: str, name: str, expected: Collection[str]) -> Table:
         for column, cell in zip(columns, cells, strict=False):
             column.append(cell)
     if repeats:
-        notes.append(f"{name}: skipped {len(repeats)} repeat(s) of the header, the first on line {repeats[0]}.")
+        notes.append(
+            f"{name}: skipped {counted(len(repeats), 'repeat')} of the header, the first on line {repeats[0]}."
+        )
     named = zip(names, columns, header.cells, strict=False)
     kept = {key: column for key, column, title in named if title.strip() or any(column)}
     return Table(name, kept, lambda row: f"{name}, line {lines[row]}", notes, header.delimiter)

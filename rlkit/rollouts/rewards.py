@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlkit.config.grpo import GRPOConfig
-from rlkit.errors import InputError, RewardError, nearest
+from rlkit.errors import InputError, RewardError, counted, nearest
 from rlkit.objective.rewards import weighted_sum
 from rlkit.rewards.calling import Call, name_of, outcome_scores, step_scores
 from rlkit.rewards.models import Ensemble, Placement, RewardModel, StepModel
@@ -70,7 +70,7 @@ def check_rewards(
 def checked_weights(key: str, weights: Any, count: int) -> torch.Tensor:
     """All 1 if none are given."""
     if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
-        raise InputError(f"`{key}` is {weights}. Give one finite weight to each of the {count} reward(s).")
+        raise InputError(f"`{key}` is {weights}. Give {counted(count, 'finite weight')}, one for each reward.")
     return torch.as_tensor([1.0] * count if weights is None else weights, dtype=torch.float64, device="cpu")
 
 

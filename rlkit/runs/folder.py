@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlkit.errors import InputError, RunError
+from rlkit.errors import InputError, RunError, check_format
 from rlkit.files import append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
 from rlkit.ownership import Ledger
 from rlkit.runs import yaml_file
@@ -46,8 +46,7 @@ class RunFolder:
             facts = read_json(self.ledger.private / "run.json")
             if self.ledger.owned("run.json"):
                 logger.warning("%s is damaged, %s.", file, "so its copy is used" if facts else "and is skipped")
-        if facts.get("format_version", 0) > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a newer rlkit. Upgrade to open it.")
+        check_format(facts.get("format_version", 0), FORMAT_VERSION, self.path)
         return facts
 
     def update(self, **changes: Any) -> None:

@@ -49,7 +49,8 @@ def _fetch(load: Callable[..., Any], key: str, name: str, recipe: Recipe) -> Any
 
 
 def read_config(key: str, name: str, recipe: Recipe) -> PreTrainedConfig:
-    return _fetch(AutoConfig.from_pretrained, key, adapter_base(name) or name, recipe)
+    base = recipe.base_model if name == recipe.model.model_name_or_path else adapter_base(name)
+    return _fetch(AutoConfig.from_pretrained, key, base or name, recipe)
 
 
 def check_has_weights(key: str, name: str) -> None:
@@ -119,7 +120,7 @@ def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
             if kind
             else AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.args.trust_remote_code)
         )
-        if adapter_base(name):
+        if recipe.base_model:
             return with_saved_adapter(model, name, dropout)
         return with_new_adapter(model, get_peft_config(recipe.model), dropout) if recipe.model.use_peft else model
 

@@ -14,9 +14,10 @@ from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from trl import get_peft_config, get_quantization_config
 
+from rlkit.config.grpo import GRPOConfig
 from rlkit.config.validation import check_choice
 from rlkit.data.prompts import Prompts, Text, blank_prompt, blank_prompts, load_prompts
-from rlkit.errors import InputError
+from rlkit.errors import InputError, counted
 from rlkit.monitors.alarms import MONITORS
 from rlkit.rewards.calling import name_of
 from rlkit.rewards.gym import gym_for
@@ -256,3 +257,8 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
     trainer.remove_callback(PrinterCallback)
     trainer.remove_callback(ProgressCallback)
     return trainer
+
+
+def describe_rollout(args: GRPOConfig) -> str:
+    size = f"{args.prompts_per_rollout} x {args.num_generations}"
+    return f"a rollout is {size} completions and feeds {counted(args.updates_per_rollout, 'update')}"

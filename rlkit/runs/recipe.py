@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,15 @@ class Recipe:
     notes: list[str]
     environment: list[str] = field(default_factory=list)  # the variables that its `env` has set
 
+    @cached_property
+    def base_model(self) -> str | None:
+        """The model under the policy, if that is a saved adapter. Finding out may take a request to the Hub."""
+        return adapter_base(self.model.model_name_or_path)
+
     @property
     def has_adapter(self) -> bool:
         """Whether the policy gets a new adapter, or is a saved one."""
-        return self.model.use_peft or bool(adapter_base(self.model.model_name_or_path))
+        return self.model.use_peft or bool(self.base_model)
 
     @property
     def detected(self) -> dict[str, Any]:

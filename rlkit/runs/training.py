@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from rlkit.config.launch import zero_stage
-from rlkit.errors import InputError, RewardError, RunError, is_out_of_memory
-from rlkit.policy.adapters import adapter_base
+from rlkit.errors import InputError, RewardError, RunError, counted, is_out_of_memory
 from rlkit.processes import leave, on_main
 from rlkit.runs.card import model_card
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.identity import code_fingerprints, data_facts, source_facts
-from rlkit.runs.preparation import Prepared, build_trainer, prepare
+from rlkit.runs.preparation import Prepared, build_trainer, describe_rollout, prepare
 from rlkit.runs.progress import ProgressBar, SignalWarning
 from rlkit.runs.recipe import Recipe
 from rlkit.runs.recording import Recorder
@@ -70,16 +69,14 @@ def _summary(error: BaseException) -> str:
 
 def _headline(prepared: Prepared) -> str:
     args, model = prepared.recipe.args, prepared.recipe.model
-    processes = f"{args.world_size} process{'es' * (args.world_size > 1)}"
     sharding = f"ZeRO stage {zero_stage(args)}" if args.deepspeed_plugin else "no ZeRO"
     kl = f"{args.beta:g} in the {args.kl_placement}" if args.beta else "none"
-    trained = "its adapter" if adapter_base(model.model_name_or_path) else "LoRA" if model.use_peft else "all weights"
+    trained = "its adapter" if prepared.recipe.base_model else "LoRA" if model.use_peft else "all weights"
     precision = model.dtype if args.mixed_precision == "no" else args.mixed_precision
     return (
-        f"Training {model.model_name_or_path} ({trained}) with "
-        f"{args.algorithm or 'GRPO'} on {processes}, {args.device.type}, {precision}, {sharding}.\n"
-        f"{len(prepared.prompts.train):,} prompts; a rollout is {args.prompts_per_rollout} x {args.num_generations} "
-        f"completions and feeds {args.updates_per_rollout} update(s). Averaging: {args.loss_aggregation}. "
+        f"Training {model.model_name_or_path} ({trained}) with {args.algorithm or 'GRPO'} "
+        f"on {counted(args.world_size, 'process')}, {args.device.type}, {precision}, {sharding}.\n"
+        f"{len(prepared.prompts.train):,} prompts; {describe_rollout(args)}. Averaging: {args.loss_aggregation}. "
         f"Flat groups: {args.zero_variance}. KL: {kl}."
     )
 

@@ -165,11 +165,11 @@ def test_parquet_numbers_become_their_shortest_text(load):
 
 GOOD = '{"prompt": "a"}\n'
 BROKEN = {
-    "extra cell": ('prompt,solution\n"a\nb",1\n\nc, d,2\n', "line 5: 3 cell(s)"),
-    "extra cell after titles": ("sep=,\nTitle\nprompt,solution\nc, d,2\n", "line 4: 3 cell(s)"),
-    "spill into an unnamed column": ("prompt,solution,\nc, d,2\n", "line 2: 3 cell(s)"),
-    "missing cell": ("prompt,solution\na,1\nb\n", "line 3: 1 cell(s)"),
-    "comma in the only column": ("prompt\na\nb, c\n", "line 3: 2 cell(s)"),
+    "extra cell": ('prompt,solution\n"a\nb",1\n\nc, d,2\n', "line 5: 3 cells"),
+    "extra cell after titles": ("sep=,\nTitle\nprompt,solution\nc, d,2\n", "line 4: 3 cells"),
+    "spill into an unnamed column": ("prompt,solution,\nc, d,2\n", "line 2: 3 cells"),
+    "missing cell": ("prompt,solution\na,1\nb\n", "line 3: 1 cell,"),
+    "comma in the only column": ("prompt\na\nb, c\n", "line 3: 2 cells"),
     "open quote": ('prompt,solution\na,1\n"b,2\nc,3\n', "line 3: a quote"),
     "text after a quote": ('prompt,solution\n"a" b,1\n', "line 2: a quote"),
     "twin columns": ("prompt,prompt\na,b\n", "line 1: the header names `prompt` 2 times"),

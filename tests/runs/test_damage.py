@@ -73,7 +73,7 @@ def test_a_damaged_line_of_a_log_is_skipped_with_a_note(run, whole, capsys, line
     first, *others = (run / "metrics.jsonl").read_text().splitlines()
     (run / "metrics.jsonl").write_text("\n".join([first, line, *others]) + "\n")
     assert rlkit("report", run) == train(run, whole) == 0
-    assert capsys.readouterr().err.count("metrics.jsonl: skipped 1 damaged or blank line(s), first line 2") == 2
+    assert capsys.readouterr().err.count("metrics.jsonl: skipped 1 damaged or blank line, first line 2") == 2
     assert [record["step"] for record in lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
 
 

@@ -161,7 +161,7 @@ def test_an_assignment_trains_like_the_same_setting(tmp_path, statement, setting
         ("trainer.args.advantage = 'gae'", "needs a critic"),
         ("trainer.args.zero_variance_reward = 'digit'", "Did you mean `digits`"),
         ("trainer.beta = -1", "0 or more"),
-        ("trainer.reward_weights = [1.0]", "each of the 2"),
+        ("trainer.reward_weights = [1.0]", "Give 2 finite weights"),
         ("trainer.train_dataset = numbered(3)", "too few prompts"),
         ("trainer.train_dataset = chats", "between text and chat"),
     ],
