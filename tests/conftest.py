@@ -10,11 +10,19 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 import pytest
 from hypothesis import settings
 
+from rlkit.imports import importing_libraries
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
 QUICK_FOLDERS = {"objective", "policy", "config"}
 FLOAT64_CHECKS = {"oracle", "assert_exact", "assert_trains_against"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_libraries():
+        return (yield)
 
 
 def pytest_collection_modifyitems(items):

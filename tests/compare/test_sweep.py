@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from rlkit.compare.sweep_file import folder_name, read_sweep
 from rlkit.errors import InputError
 from rlkit.runs.bundled import bundled
 from rlkit.runs.recipe import load_recipe
-from tests.kit.commands import REWARDS, ROOT, command, environment, lines, rlkit, write_recipe
+from tests.kit.commands import REWARDS, ROOT, command, environment, lines, rlkit, warm_python, write_recipe
 
 
 def write_sweep(folder, model, rewards=REWARDS, **content):
@@ -65,7 +66,8 @@ def test_a_planted_effect_is_found_and_a_killed_sweep_gives_the_same_summary(tmp
     assert rlkit("sweep", path, "--temperature", 0.5) == 2 and "`temperature` was 1.0" in capsys.readouterr().err
 
 
-def test_a_failed_run_stops_no_other_and_shows_in_the_report(tmp_path, tiny_llama):
+def test_a_failed_run_stops_no_other_and_shows_in_the_report(tmp_path, tiny_llama, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(warm_python()))
     crash = REWARDS + "import os\ndef crash(**_): os._exit(9)"
     arms = {"broken": {"reward_funcs": ["mine.py:crash"]}, "../fine": None}
     path = write_sweep(tmp_path, tiny_llama, crash, arms=arms, seeds=1)

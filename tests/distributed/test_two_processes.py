@@ -15,9 +15,18 @@ from tests.kit.models import relative_error, tiny, weights
 STAGES = {"two_cpus": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 
 
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    """The folder of each recipe's run, by name."""
+    layouts.make_models(folder := tmp_path_factory.mktemp("one"))
+    recipes = layouts.recipes(folder, processes=1)
+    assert [rlkit("train", recipe) for recipe in recipes.values()] == [0, 0]
+    return {name: folder / name / "run" for name in recipes}
+
+
 @pytest.mark.parametrize("config", STAGES)
-def test_each_config(tmp_path, config):
-    two, one, stage = tmp_path / "two", tmp_path / "one", STAGES[config]
+def test_each_config(tmp_path, one_process, config):
+    two, stage = tmp_path / "two", STAGES[config]
     printed = layouts.launch(
         two,
         layouts.sharding_everything(two) if stage == 3 else config,
@@ -48,10 +57,8 @@ def test_each_config(tmp_path, config):
     )
     torch.testing.assert_close(*(model(torch.arange(20)[None]).logits for model in models), atol=1e-4, rtol=0)
 
-    layouts.make_models(one)
-    for name, recipe in layouts.recipes(one, processes=1).items():
-        assert rlkit("train", recipe) == 0
-        alone, together = one / name / "run", two / name / "run"
+    for name, alone in one_process.items():
+        together = two / name / "run"
         assert largest_difference(alone, together) < 1e-5
         for first, second in zip(lines(alone / "metrics.jsonl"), lines(together / "metrics.jsonl"), strict=True):
             for metric in first.keys() & {"reward", "kl", "entropy", "loss", "sampled_tokens", "eval_reward"}:

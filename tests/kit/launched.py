@@ -1,17 +1,21 @@
 """Runs under `accelerate launch`: carries out the jobs of a JSON file, so that one launch serves many tests."""
 
+import gc
 import json
 import sys
 from pathlib import Path
 
-import torch
-from accelerate.utils import gather_object
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, TrainerCallback
+from rlkit.imports import importing_libraries
 
-from rlkit.cli.main import main
-from rlkit.policy.sharding import unsharded_loading
-from tests.kit.scripted import Script, logged, make_trainer
+with importing_libraries():
+    import torch
+    from accelerate.utils import gather_object
+    from peft import AutoPeftModelForCausalLM
+    from transformers import AutoModelForCausalLM, TrainerCallback
+
+    from rlkit.cli.main import main
+    from rlkit.policy.sharding import unsharded_loading
+    from tests.kit.scripted import Script, logged, make_trainer
 
 
 class RowsHeld(TrainerCallback):
@@ -54,6 +58,7 @@ def train(job):
 
 if __name__ == "__main__":
     for job in json.loads(Path(sys.argv[1]).read_text()):
+        gc.freeze()  # or each job's collection looks through what the earlier ones left
         if isinstance(job, list):
             assert main(job) == 0
         else:

@@ -1,4 +1,4 @@
-"""Training as docs/maths.md describes it: float64, one completion at a time, and no code of rlkit's."""
+"""Training as docs/maths.md describes it: float64, one completion's formulas at a time, and no code of rlkit's."""
 
 import copy
 import math
@@ -8,7 +8,7 @@ from statistics import mean, stdev, variance
 
 import torch
 
-from tests.kit.models import EOS
+from tests.kit.models import EOS, table
 from tests.kit.scripted import LIMIT
 
 
@@ -52,18 +52,35 @@ class Spec:
     own_loss: Callable | None = None  # from a row, its log-probs, entropies and advantages
 
 
+def before_live_tokens(forward, rows):
+    """A model's output at each row's live tokens. Whole rows go in, padded on the right, where no token can look."""
+    if not rows:
+        return []
+    outputs = forward(table([row["prompt_ids"] + row["completion_ids"] for row in rows], EOS, torch.long))
+    return [out[[len(row["prompt_ids"]) - 1 + t for t in row["live"]]] for out, row in zip(outputs, rows, strict=True)]
+
+
+def all_log_probs(model, rows, temperature):
+    """For each row, the log-probs and entropies of its live tokens."""
+    logits = before_live_tokens(lambda ids: model(ids).logits, rows)
+    tables = [(own / temperature).log_softmax(-1) for own in logits]
+    return [
+        (logp[range(len(logp)), [row["completion_ids"][t] for t in row["live"]]], -(logp.exp() * logp).sum(-1))
+        for logp, row in zip(tables, rows, strict=True)
+    ]
+
+
+def all_values(critic, rows):
+    critic = critic.get_base_model() if hasattr(critic, "peft_config") else critic
+    return before_live_tokens(lambda ids: critic.score(critic.base_model(ids).last_hidden_state)[..., 0], rows)
+
+
 def log_probs(model, row, temperature):
-    """Log-probs and entropies of the live tokens."""
-    ids, start = row["prompt_ids"] + row["completion_ids"], len(row["prompt_ids"]) - 1
-    table = (model(torch.tensor([ids])).logits[0] / temperature).log_softmax(-1)
-    chosen = torch.stack([table[start + t, row["completion_ids"][t]] for t in row["live"]])
-    return chosen, torch.stack([-(table[start + t].exp() * table[start + t]).sum() for t in row["live"]])
+    return all_log_probs(model, [row], temperature)[0]
 
 
 def values_of(critic, row):
-    critic = critic.get_base_model() if hasattr(critic, "peft_config") else critic
-    hidden = critic.base_model(torch.tensor([row["prompt_ids"] + row["completion_ids"]])).last_hidden_state[0]
-    return torch.cat([critic.score(hidden[len(row["prompt_ids"]) - 1 + t]) for t in row["live"]])
+    return all_values(critic, [row])[0]
 
 
 def estimate(name, d):
@@ -82,20 +99,24 @@ def draw_groups(spec, script, start):
 
 
 @torch.no_grad()
-def prepare(spec, row, policy, reference, critic, beta):
-    ids = row["completion_ids"]
-    masked = spec.mask_truncated and ids[-1] != EOS
-    row["live"] = [t for t in range(len(ids)) if row["env_mask"][t] and not masked]
-    row["penalty"] = []
-    if row["live"]:
-        row["old"], row["ref"] = (log_probs(model, row, spec.temperature)[0] for model in (policy, reference))
-        row["values"] = values_of(critic, row).tolist() if critic else [0.0] * len(row["live"])
+def prepare(spec, rows, policy, reference, critic, beta):
+    for row in rows:
+        ids = row["completion_ids"]
+        masked = spec.mask_truncated and ids[-1] != EOS
+        row["live"] = [t for t in range(len(ids)) if row["env_mask"][t] and not masked]
+        row["penalty"] = []
+        if row["score"] is not None:
+            if spec.overlong:
+                row["score"] -= min(max((len(ids) - (LIMIT - spec.overlong)) / spec.overlong, 0), 1)
+            row["score"] -= spec.eos_penalty * (ids[-1] != EOS)
+    rows = [row for row in rows if row["live"]]
+    old, ref = (all_log_probs(model, rows, spec.temperature) for model in (policy, reference))
+    values = critic and all_values(critic, rows)
+    for at, row in enumerate(rows):
+        row["old"], row["ref"] = old[at][0], ref[at][0]
+        row["values"] = values[at].tolist() if critic else [0.0] * len(row["live"])
         weight = beta if spec.placement == "reward" else 0.0
         row["penalty"] = (weight * estimate(spec.estimator or "k1", row["old"] - row["ref"])).tolist()
-    if row["score"] is not None:
-        if spec.overlong:
-            row["score"] -= min(max((len(ids) - (LIMIT - spec.overlong)) / spec.overlong, 0), 1)
-        row["score"] -= spec.eos_penalty * (ids[-1] != EOS)
 
 
 def group_advantages(spec, groups):
@@ -134,8 +155,7 @@ def token_advantages(spec, rows):
         row["advantage"] = [(a - mean(pooled)) / math.sqrt(variance(pooled) + 1e-8) for a in row["advantage"]]
 
 
-def policy_losses(spec, row, policy, beta):
-    new, entropy = log_probs(policy, row, spec.temperature)
+def policy_losses(spec, row, new, entropy, beta):
     advantage, ratio = torch.tensor(row["advantage"], dtype=torch.float64), (new - row["old"]).exp()
     used = (new - row["old"]).mean().exp().detach() * (new - new.detach()).exp() if spec.sequence_ratio else ratio
     if spec.own_loss:
@@ -155,8 +175,8 @@ def policy_losses(spec, row, policy, beta):
     return losses - spec.entropy * entropy
 
 
-def critic_losses(spec, row, critic):
-    now, before, returns = values_of(critic, row), *(torch.tensor(row[key]).double() for key in ("values", "returns"))
+def critic_losses(spec, row, now):
+    before, returns = (torch.tensor(row[key]).double() for key in ("values", "returns"))
     near = before + (now - before).clamp(-spec.value_clip, spec.value_clip)
     return spec.vf_coef * 0.5 * torch.max((now - returns) ** 2, (near - returns) ** 2)
 
@@ -173,14 +193,17 @@ def descend(model, rate, max_norm):
 def update(spec, rows, policy, critic, beta, step):
     rows = [row for row in rows if row["live"]]
     tokens = sum(len(row["live"]) for row in rows)
-    for row in rows:
+    scores, values, losses = all_log_probs(policy, rows, spec.temperature), critic and all_values(critic, rows), []
+    for at, row in enumerate(rows):
         divisor = {"sequence": len(row["live"]) * len(rows), "token": tokens, "constant": len(rows) * LIMIT}
         in_group = sum(len(other["live"]) for other in rows if other["group"] == row["group"])
         divisor["prompt"] = in_group * len({other["group"] for other in rows})
         if step >= spec.warmup:
-            (policy_losses(spec, row, policy, beta).sum() / divisor[spec.aggregation]).backward()
+            losses.append(policy_losses(spec, row, *scores[at], beta).sum() / divisor[spec.aggregation])
         if critic and row["score"] is not None:
-            (critic_losses(spec, row, critic).sum() / divisor[spec.aggregation]).backward()
+            losses.append(critic_losses(spec, row, values[at]).sum() / divisor[spec.aggregation])
+    if losses:
+        sum(losses).backward()
     descend(policy, spec.rate, spec.max_norm)
     if critic:
         descend(critic, spec.value_rate, spec.max_norm)
@@ -195,8 +218,7 @@ def train(spec, script, policy, critic=None, starts=None, precision=torch.float6
     while step < spec.steps:
         groups = draw_groups(spec, script, starts[rollout] if starts else rollout * spec.prompts)
         rows = [row for group in groups for row in group]
-        for row in rows:
-            prepare(spec, row, policy, reference, critic, beta)
+        prepare(spec, rows, policy, reference, critic, beta)
         token_advantages(spec, rows) if spec.advantage in ("batch", "gae") else group_advantages(spec, groups)
         size, longer = divmod(len(rows), spec.parts)
         edges = [part * size + min(part, longer) for part in range(spec.parts + 1)]

@@ -5,7 +5,6 @@ starts its workers through the same stand-in. But they share one hash seed, and 
 """
 
 import atexit
-import gc
 import json
 import os
 import runpy
@@ -21,7 +20,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-PRELOADED = """rlkit.cli.main rlkit.cli.train deepspeed accelerate.commands.launch torch.distributed.run
+PRELOADED = """rlkit.compare.preloaded accelerate.commands.launch torch.distributed.run
     transformers.models.llama.modeling_llama tests.kit.scripted""".split()
 
 
@@ -62,12 +61,12 @@ def ask(folder, words):
 def serve(folder):
     """Returns only in a fork, with its request."""
     from rlkit.cli.quiet import tidy_output
+    from rlkit.imports import importing_libraries
 
     os.environ["DS_ACCELERATOR"] = "cpu"
-    with tidy_output():
+    with tidy_output(), importing_libraries():
         for name in PRELOADED:
             import_module(name)
-    gc.freeze()  # so that a fork's collections and its exit pass over the libraries
     listener = socket.create_server(f"{folder}/socket", family=socket.AF_UNIX)
     print("ready", flush=True)
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(0)), daemon=True).start()
