@@ -86,14 +86,24 @@ class _Reader:
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place}: a key must be a word, followed by a colon and a space.")
             entry = self.entry(value, place, depth + 1)
-            if key.value == "<<" and isinstance(entry.children, dict):
-                inherited |= entry.children
+            if key.value == "<<" and not key.style:
+                inherited |= _merged(entry)
             elif key.value in own:
                 first = own[key.value].place.removeprefix(f"{self.name}, ")
                 raise InputError(f"{place}: `{key.value}` is given twice, first at {first}. Keep one.")
             else:
                 own[key.value] = entry
         return inherited | own
+
+
+def _merged(entry: Entry) -> Layer:
+    """What `<<` brings in. Of several mappings, the first that has a key gives its value."""
+    layer: Layer = {}
+    for source in reversed(entry.children) if isinstance(entry.children, list) else [entry]:
+        if not isinstance(source.children, dict):
+            raise InputError(f"{source.place}: `<<` takes a mapping or a list of mappings, such as `<<: *shared`.")
+        layer |= source.children
+    return layer
 
 
 def _too_large(place: str) -> InputError:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkit import GRPOConfig
+from rlkit.cli.keys import CHANGED
 from rlkit.errors import InputError
 from rlkit.runs import yaml_file
 from rlkit.runs.bundled import bundled
@@ -50,6 +51,8 @@ def test_every_bundled_recipe_loads_without_remarks(name):
         ("system_prompt: no", "no"),
         ("chat_template_kwargs: {agent: 007, day: 2020-01-01}", {"agent": "007", "day": "2020-01-01"}),
         ("chat_template_kwargs: {<<: {a: 1, b: 1}, b: 2}", {"a": 1, "b": 2}),
+        ("chat_template_kwargs: {<<: [{a: 1}, {a: 3, b: 3, c: 3}], b: 2}", {"a": 1, "b": 2, "c": 3}),
+        ("chat_template_kwargs: {'<<': {a: 1}}", {"<<": {"a": 1}}),
         ("reward_funcs: accuracy", ["accuracy"]),
         ("reward_weights: [1, 1e-1]", [1.0, 0.1]),
         ("chat_template_kwargs: {enable_thinking: false}", {"enable_thinking": False}),
@@ -58,6 +61,11 @@ def test_every_bundled_recipe_loads_without_remarks(name):
 )
 def test_values_arrive_as_meant(load, line, value):
     assert load(line).settings[line.split(":")[0]] == value
+
+
+def test_the_defaults_that_the_page_of_keys_states_by_hand_are_a_recipes(load):
+    stated = "".join(f"{key}: {default}\n" for key, (default, _) in CHANGED.items() if default)
+    assert stated and load(stated).settings == load("").settings
 
 
 @pytest.mark.parametrize(
@@ -90,6 +98,7 @@ def test_values_arrive_as_meant(load, line, value):
         ("seed: " + "[" * 5000, "levels"),
         ("seed: " + "[" * 30 + "]" * 30, "line 3: more than 20 levels"),
         ("<<: {seed: 1}\nbeta: 0.1\nbeta: 0.2", "line 5: `beta` is given twice"),
+        ("chat_template_kwargs: {<<: shared}", "line 3: `<<` takes a mapping"),
         ("env: &a {x: *a}", "levels"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases included"),
         ("#" * 300_000, "larger than 256 KiB"),
