@@ -55,7 +55,7 @@ def test_a_planted_effect_is_found_and_a_killed_sweep_gives_the_same_summary(tmp
     # Do the last run again, and kill the sweep in the middle of it.
     last.rename(tmp_path / "aside")
     kept = (last.with_name("seed-2") / "run.json").stat().st_mtime_ns
-    with subprocess.Popen(command("sweep", path, cold=True), env=environment(), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command("sweep", path), env=environment(), stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not (last / "checkpoint-5" / "complete.json").exists():
             time.sleep(0.01)
         process.kill()

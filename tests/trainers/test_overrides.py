@@ -115,6 +115,11 @@ def sampling(folder, options=None, **settings):
     return make_trainer(folder, tiny(), None, options, **{"beta": 0.1, "num_iterations": 2} | settings)
 
 
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory):
+    return trained(sampling(tmp_path_factory.mktemp("unchanged")))
+
+
 @pytest.mark.parametrize(
     ("statement", "settings"),
     [
@@ -137,12 +142,12 @@ def sampling(folder, options=None, **settings):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_assignment_trains_like_the_same_setting(tmp_path, statement, settings):
+def test_an_assignment_trains_like_the_same_setting(tmp_path, unchanged, statement, settings):
     trainer = sampling(tmp_path)
     exec(statement, {"trainer": trainer, "torch": torch})
     result = trained(trainer)
     assert relative_error(result, trained(sampling(tmp_path, **settings)), weights(tiny())) == 0
-    assert relative_error(result, trained(sampling(tmp_path)), weights(tiny())) > 1e-4
+    assert relative_error(result, unchanged, weights(tiny())) > 1e-4
 
 
 @pytest.mark.parametrize(
