@@ -50,14 +50,19 @@ def about_tuning(study: Study) -> list[str]:
             "Move their `seed-*` folders away, and run the sweep again."
         )
     for key, values in study.searched.items():
+        if tied := [arm.name for arm in study.arms if arm.is_tied(study.metric, key)]:
+            caveats.append(
+                f"For {', '.join(tied)}, tuning found several values of `{key}` equally good, and took the first. "
+                "Use more `tuning_seeds`, or longer runs."
+            )
         if not all(type(value) in (int, float) for value in values):
             continue
         for end, value in (("lowest", min(values)), ("highest", max(values))):
             names = [arm.name for arm in study.arms if arm.tuned(study.metric).get(key) == value]
-            if names and value:  # there is nothing below 0 to try
+            if value and (names := [name for name in names if name not in tied]):  # there is nothing below 0 to try
                 caveats.append(
-                    f"The best `{key}` of {', '.join(names)} is {value:g}, the {end} that was tried. At the edge of "
-                    "its range a better one may lie beyond: widen the range."
+                    f"For {', '.join(names)}, the best `{key}` was {value:g}, the {end} that was tried. "
+                    "A better one may lie beyond, so widen the range."
                 )
     return caveats
 

@@ -32,6 +32,7 @@ COLOURS = ("#444444", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#5
 VERDICT_COLOURS = {"better": "#009E73", "worse": "#D55E00", "same": "#0072B2", "unclear": "#666666"}
 FIGURES = ("differences", "tuning", *(f"curves_{axis}" for axis in AXES), "reward_against_kl", "cost")
 FORMATS = ("png", "svg")
+DPI = 130
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with dollar signs is text
     "axes.spines.top": False,
@@ -39,7 +40,7 @@ STYLE: dict[Any, Any] = {
     "axes.titlesize": 10,
     "axes.titley": 1.0,  # or each drawing measures the axes again to place the title
     "font.size": 9,
-    "savefig.dpi": "figure",
+    "text.hinting": "no_hinting",  # so that text is as wide in a PNG as in an SVG, and one layout fits both
     "svg.hashsalt": "rlkit",  # so that equal figures are equal files
 }
 
@@ -59,10 +60,10 @@ def draw_figures(study: Study, summary: dict[str, Any], folder: Path) -> dict[st
         for name, figure in figures.items():
             if figure:
                 paths[name] = folder / f"{name}.png"
-                figure.set_dpi(130)
+                figure.set_dpi(DPI)
                 ConstrainedLayoutEngine().execute(figure)  # once for both files: it takes longer than drawing
                 figure.set_layout_engine(None)
-                figure.savefig(paths[name])
+                figure.savefig(paths[name], dpi=DPI)
                 figure.savefig(paths[name].with_suffix(".svg"), metadata={"Date": None})
     return paths
 
@@ -100,10 +101,11 @@ def _differences(summary: dict[str, Any]) -> Figure | None:
         axes.text(1.01, row, arm["verdict"], transform=axes.get_yaxis_transform(), va="center", color=colour)
     axes.set_yticks(range(len(others)), [excerpt(arm["name"], 60) for arm in others])
     axes.set_ylim(len(others) - 0.4, -0.6)
-    axes.set_xlabel(
-        f"held-out {excerpt(title_of(summary['metric']), 40)}, less that of {excerpt(baseline['name'], 50)}"
+    # These two are the figure's, since long names leave the axes too narrow for them.
+    figure.supxlabel(
+        f"held-out {excerpt(title_of(summary['metric']), 40)}, less that of {excerpt(baseline['name'], 50)}", size=9
     )
-    axes.set_title("Paired differences with corrected 95% intervals; a tick for each seed", loc="left")
+    figure.suptitle("Paired differences with corrected 95% intervals; a tick for each seed", size=10)
     return figure
 
 

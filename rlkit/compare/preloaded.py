@@ -8,7 +8,8 @@ from rlkit.imports import importing_libraries
 with importing_libraries():
     for name in ("rlkit.cli.main", "rlkit.cli.train", "rlkit.compare.launching"):
         import_module(name)
-    # transformers builds this table of all architectures when it loads its first model.
-    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
+    # transformers builds this table of all architectures when it loads its first model. It is no public name.
+    with suppress(ImportError, AttributeError):
+        import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("")
     with suppress(ImportError):
         import_module("deepspeed")  # which accelerate imports wherever it is installed

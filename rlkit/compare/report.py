@@ -87,7 +87,7 @@ def _lead(study: Study, summary: dict[str, Any]) -> str:
     if all(arm["pairs"] < 2 for arm in others):
         return "Too few seeds have finished to compare the arms."
     within = f"the same to within {summary['margin']:g}" if summary["margin"] else ""
-    words = {"better": "better", "worse": "worse", "same": within, "unclear": "not told apart by these seeds"}
+    words = {"better": "better", "worse": "worse", "same": within, "unclear": "not clearly different on these seeds"}
     words["too few"] = "without enough finished runs"
     clauses = []
     for verdict, said in words.items():

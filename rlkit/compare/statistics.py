@@ -79,11 +79,8 @@ def level_per_look(alpha: float, looks: tuple[int, ...]) -> float:
 
 
 def compare(differences: Sequence[float], design: Design, resolution: float = 0.0) -> Comparison:
-    """The verdict on paired differences.
-
-    Scores that move in steps of `resolution` can agree by chance, so the deviation is at least that of their rounding.
-    """
-    alpha, rounding = design.alpha, resolution / math.sqrt(6)
+    """The verdict on paired differences of scores that move in steps of `resolution`."""
+    alpha, rounding = design.alpha, _rounding(resolution)
     result = estimate(differences, alpha, rounding)
     if result.mean is None or result.low is None or result.high is None:
         return Comparison(result, "unclear")
@@ -96,7 +93,12 @@ def compare(differences: Sequence[float], design: Design, resolution: float = 0.
     return Comparison(result, "unclear", seeds_needed(room, max(stdev(differences), rounding), alpha, result.n + 1))
 
 
-def over_seeds_and_prompts(differences: np.ndarray, alpha: float) -> Estimate:
+def _rounding(resolution: float) -> float:
+    """The least deviation of a difference. Scores that move in steps can agree by chance, so it is their rounding's."""
+    return resolution / math.sqrt(6)
+
+
+def over_seeds_and_prompts(differences: np.ndarray, alpha: float, resolution: float = 0.0) -> Estimate:
     """For paired differences of (seeds, prompts), an interval that covers the choice of both.
 
     The variance is that of a crossed random-effects model, and the degrees of freedom are Satterthwaite's.
@@ -107,7 +109,7 @@ def over_seeds_and_prompts(differences: np.ndarray, alpha: float) -> Estimate:
     mean, by_seed, by_prompt = float(differences.mean()), differences.mean(axis=1), differences.mean(axis=0)
     residual = np.square(differences - by_seed[:, None] - by_prompt + mean).sum() / ((seeds - 1) * (prompts - 1))
     # The seeds' means hold the residual noise already, so it is taken out of the prompts'.
-    of_seeds = by_seed.var(ddof=1) / seeds
+    of_seeds = max(by_seed.var(ddof=1), _rounding(resolution) ** 2) / seeds
     of_prompts = max(0.0, by_prompt.var(ddof=1) - residual / seeds) / prompts
     if not (variance := of_seeds + of_prompts):
         return Estimate(seeds, mean, mean, mean)

@@ -124,6 +124,12 @@ class Arm:
         scored = [(sign * score, trial) for trial in self.trials if (score := trial.score(metric)) is not None]
         return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
+    def is_tied(self, metric: str, key: str) -> bool:
+        """Whether a trial with another value of `key` scored exactly as well as the best."""
+        if (best := self.best_trial(metric)) is None:
+            return False
+        return any(t.score(metric) == best.score(metric) and t.values[key] != best.values[key] for t in self.trials)
+
     def is_untuned(self, metric: str) -> bool:
         """Whether tuning has chosen other values than its final runs have."""
         if (best := self.best_trial(metric)) is None:

@@ -123,9 +123,8 @@ def _covering_prompts(study: Study, arm: Arm) -> Estimate:
         return Estimate(0)
     table = np.array([[run.by_prompt(study.metric) for run in pair] for pair in pairs], float)
     differences = table[:, 0] - table[:, 1]
-    return over_seeds_and_prompts(
-        differences[:, ~np.isnan(differences).any(axis=0)], study.design(len(study.arms) - 1).alpha
-    )
+    scored = differences[:, ~np.isnan(differences).any(axis=0)]
+    return over_seeds_and_prompts(scored, study.design(len(study.arms) - 1).alpha, _resolution(study, arm))
 
 
 def _resolution(study: Study, arm: Arm | None = None) -> float:

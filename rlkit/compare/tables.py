@@ -43,8 +43,8 @@ def _verdict(row: dict[str, Any]) -> str:
     if row["pairs"] < 2:
         return "unclear (needs 2 shared seeds or more)"
     if row["seeds_needed"]:
-        return f"unclear (about {row['seeds_needed']} seeds)"
-    return "unclear (equal so far)" if abs(row["difference"]) < 1e-9 else f"unclear (over {MOST_SEEDS:,} seeds)"
+        return f"unclear (needs about {row['seeds_needed']} seeds)"
+    return "unclear (equal so far)" if abs(row["difference"]) < 1e-9 else f"unclear (needs over {MOST_SEEDS:,} seeds)"
 
 
 def _number(value: float | None, form: str = "{:.3f}") -> str:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
+from matplotlib.image import imread
 
 from rlkit.compare.study import read_study
 from rlkit.compare.summary import summarise
@@ -66,6 +67,17 @@ def test_the_summary_has_verdicts_main_effects_and_an_equal_budget(sweep):
     rows = list(csv.DictReader((sweep / "summary.csv").open()))
     assert [float(row["mean"]) for row in rows] == [arm["mean"] for arm in arms]
     assert {row["completion"] for row in csv.DictReader((sweep / "samples.csv").open())} == {"'" + HOSTILE}
+
+
+def test_long_names_stay_inside_the_figures(tmp_path):
+    runs = {tmp_path / f"{'m' * 40}{beta}-{seed}": {"beta": beta, "seed": seed} for beta in (0, 1) for seed in (1, 2)}
+    for path, settings in runs.items():
+        write_run(path, settings["seed"] / 4, **settings)
+    assert rlkit("report", *runs, "--output", tmp_path / "out") == 0
+    for name, inches in (("differences", 8), ("cost", 6)):
+        picture = imread(tmp_path / "out" / "figures" / f"{name}.png")
+        assert picture.shape[1] == 130 * inches
+        assert picture[:, [0, -1]].min() == picture[[0, -1]].min() == 1  # the border is white
 
 
 class Page(HTMLParser):
@@ -163,19 +175,22 @@ def test_an_effect_whose_sign_depends_on_another_key_and_untuned_switches_get_ca
         assert summarise(replace(read_study([tmp_path]), tune={"beta": tried}))["caveats"] == caveats
 
 
-def test_a_best_value_at_the_edge_is_flagged_and_a_setting_that_failed_cannot_win(tmp_path):
+def test_a_best_value_at_the_edge_is_flagged_unless_it_ties_and_a_setting_that_failed_cannot_win(tmp_path):
     trials = [{"name": str(beta), "folder": str(beta), "values": {"beta": beta}} for beta in (0.01, 0.1, 1)]
-    for arm, scores in {"a": [0.1, 0.5, 0.9], "b": [0.1, 0.5, 0.9]}.items():
+    for arm, scores in {"a": [0.1, 0.5, 0.9], "b": [0.1, 0.5, 0.9], "c": [0.5, 0.5, 0.1]}.items():
         for trial, score in zip(trials, scores, strict=True):
             for seed in (8, 9):
                 status = "failed" if (arm, score, seed) == ("b", 0.9, 9) else "finished"
                 write_run(tmp_path / arm / "tuning" / trial["folder"] / f"seed-{seed}", score, status=status)
-    arms = [{"name": name, "folder": name, "settings": {}} for name in "ab"]
+    arms = [{"name": name, "folder": name, "settings": {}} for name in "abc"]
     design = {"tune": {"beta": [0.01, 0.1, 1]}, "tuning_seeds": [8, 9], "trials": trials, "arms": arms}
     write_json(tmp_path / "sweep.json", {"format_version": 1, "seeds": [1], "metric": None, "grid": {}} | design)
     summary = summarise(read_study([tmp_path]))
-    assert [arm["tuned"] for arm in summary["arms"]] == [{"beta": 1}, {"beta": 0.1}]
-    assert [caveat[:44] for caveat in summary["caveats"]] == ["The best `beta` of a is 1, the highest that "]
+    assert [arm["tuned"] for arm in summary["arms"]] == [{"beta": 1}, {"beta": 0.1}, {"beta": 0.01}]
+    assert [caveat[:44] for caveat in summary["caveats"]] == [
+        "For c, tuning found several values of `beta`",
+        "For a, the best `beta` was 1, the highest th",
+    ]
 
 
 def along_one_curve(folder, paces, curve):

@@ -105,6 +105,15 @@ def test_the_interval_over_prompts_covers_new_seeds_and_new_prompts(of_seeds, of
     assert 0.935 < mean(covered) < 0.99 and (mean(by_seeds_alone) < 0.8) == bool(of_prompts)
 
 
+def test_seeds_that_tie_give_no_narrower_interval_over_prompts():
+    table = np.zeros((3, 20))
+    table[:, 0] = 1
+    for differences in (table, 0 * table):
+        found = over_seeds_and_prompts(differences, 0.05, resolution=1 / 20)
+        # Two roundings to steps of 1/20 have a variance of 2 / 12 steps squared.
+        assert found.high - found.mean >= stats.t.ppf(0.975, 2) * (2 / 12 / 20**2 / 3) ** 0.5 - 1e-12
+
+
 @pytest.mark.parametrize("right", [0, 7, 20])
 def test_a_share_has_wilsons_interval(right):
     found = share([1.0] * right + [0.0] * (20 - right))
