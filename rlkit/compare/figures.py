@@ -238,7 +238,8 @@ def _cost(study: Study) -> Figure | None:
     if not any(run.metrics for run in study.runs):
         return None
     figure = Figure((6, 1.3 + 0.4 * len(study.arms)), layout="constrained")
-    axes = figure.add_subplot(xlabel="seconds per optimizer step")
+    axes = figure.subplots()
+    figure.supxlabel("seconds per optimizer step", size=9)
     left = np.zeros(len(study.arms))
     for phase, colour in zip(PHASES, COLOURS[1:], strict=False):
         seconds = [
