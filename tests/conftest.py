@@ -1,6 +1,8 @@
 import gc
+import importlib.metadata
 import inspect
 import os
+from functools import cache
 
 # The suite runs one worker per core, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,6 +16,9 @@ from rlkit.imports import importing_libraries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# Each time that accelerate unwraps a model, it parses DeepSpeed's long description to learn that it is installed.
+importlib.metadata.metadata = cache(importlib.metadata.metadata)
 
 QUICK_FOLDERS = {"objective", "policy", "config"}
 FLOAT64_CHECKS = {"oracle", "assert_exact", "assert_trains_against"}

@@ -60,8 +60,8 @@ def source_digest(key: str, name: str, revision: str | None = None) -> str | Non
     """Of the files of a model or a function. None if they are not at hand. `revision` is the policy's."""
     if is_model_entry(key, name):
         return _model_digest(name, revision if key == "model_name_or_path" else None)
-    function = name.replace(":", ".").rpartition(".")[2]
-    return _combined([function, *map(digest, _code_files(name)[:1])])
+    function, found = name.replace(":", ".").rpartition(".")[2], _file_of(name)
+    return _combined([function, digest(found[0])] if found else [function])
 
 
 def source_facts(recipe: Recipe) -> dict[str, list[str | None]]:
@@ -82,14 +82,20 @@ def code_fingerprints(recipe: Recipe) -> dict[str, str]:
     return result
 
 
-def _code_files(name: str) -> list[Path]:
-    """A function's file, and the files beside it that have been imported. A built-in reward has none."""
+def _file_of(name: str) -> tuple[Path, int] | None:
+    """A function's file, and how many packages deep it lies. A built-in reward has none."""
     if ".py:" in name:
-        file, depth = Path(name.rpartition(":")[0]), 0
-    elif source := getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None):
-        file, depth = Path(source), name.count(".") - (Path(source).name != "__init__.py")
-    else:
+        return Path(name.rpartition(":")[0]), 0
+    if source := getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None):
+        return Path(source), name.count(".") - (Path(source).name != "__init__.py")
+    return None
+
+
+def _code_files(name: str) -> list[Path]:
+    """A function's file, and the files beside it that have been imported."""
+    if not (found := _file_of(name)):
         return []
+    file, depth = found
     root = file.resolve().parents[depth]
     folder, neighbours = os.path.join(root, ""), set()
     for module_name, module in list(sys.modules.items()) if root.name not in INSTALLED else ():
