@@ -57,9 +57,10 @@ def about_tuning(study: Study) -> list[str]:
             )
         if not all(type(value) in (int, float) for value in values):
             continue
+        chosen = {arm.name: arm.tuned(study.metric).get(key) for arm in study.arms if arm.name not in tied}
         for end, value in (("lowest", min(values)), ("highest", max(values))):
-            names = [arm.name for arm in study.arms if arm.tuned(study.metric).get(key) == value]
-            if value and (names := [name for name in names if name not in tied]):  # there is nothing below 0 to try
+            names = [name for name, best in chosen.items() if best == value]
+            if names and value:  # there is nothing below 0 to try
                 caveats.append(
                     f"For {', '.join(names)}, the best `{key}` was {value:g}, the {end} that was tried. "
                     "A better one may lie beyond, so widen the range."
