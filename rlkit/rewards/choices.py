@@ -94,9 +94,10 @@ def chosen_options(text: str) -> set[str]:
         return set()
     if not choices:
         return _mentioned(text)
-    letters = {choice["letter"].upper() for choice in choices}
-    return letters.union(
-        *(_rivals(text, choice) for choice in choices), *(_mentioned(_REASON.split(mark)[0]) for mark in marked)
+    # A set, since a model that is caught in a loop makes one choice thousands of times.
+    places = {_surroundings(text, choice) for choice in choices}
+    return {choice["letter"].upper() for choice in choices}.union(
+        *(_rivals(*place) for place in places), *(_mentioned(_REASON.split(mark)[0]) for mark in marked)
     )
 
 
@@ -119,14 +120,18 @@ def _plain(text: str) -> tuple[str, list[str]]:
     return _OPTION_TEXT.sub(r"\1", text), marked
 
 
-def _rivals(text: str, choice: re.Match[str]) -> set[str]:
+def _surroundings(text: str, choice: re.Match[str]) -> tuple[str, str, str]:
+    start, end = choice.span()
+    return text[max(0, start - _REACH) : start], choice["letter"], text[end : end + _REACH]
+
+
+def _rivals(before: str, letter: str, after: str) -> set[str]:
     """Other options in the sentence of a choice, next to it in a list, or after words of doubt."""
-    before, after = text[max(0, choice.start() - _REACH) : choice.start()], text[choice.end() : choice.end() + _REACH]
     letters = _mentioned(_REASON.split(_SENTENCE_END.split(after)[0])[0])
     nearby = [
         _MENTION.match(after, lead.end()) for lead in (_LISTED_NEXT.match(after), *_DOUBTED.finditer(after)) if lead
     ]
-    if not ((compared := _COMPARED.search(before)) and choice["letter"] in compared[1]):
+    if not ((compared := _COMPARED.search(before)) and letter in compared[1]):
         nearby += [last for last in list(_MENTION.finditer(before))[-1:] if _JOINED.fullmatch(before, last.end())]
     return letters | {mention["letter"].upper() for mention in nearby if mention}
 
