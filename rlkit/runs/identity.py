@@ -100,10 +100,10 @@ def _code_files(name: str) -> list[Path]:
     folder, neighbours = os.path.join(root, ""), set()
     for module_name, module in list(sys.modules.items()) if root.name not in INSTALLED else ():
         source = getattr(module, "__dict__", {}).get("__file__", "")
-        place = folder + module_name.replace(".", os.sep)
-        is_beside = source in (f"{place}.py", f"{place}{os.sep}__init__.py")
-        if is_beside and not module_name.startswith(("rlkit", "__main__")):
-            neighbours.add(Path(source))
+        if str(source).startswith(folder) and not module_name.startswith(("rlkit", "__main__")):
+            place = folder + module_name.replace(".", os.sep)
+            if source in (f"{place}.py", f"{place}{os.sep}__init__.py"):
+                neighbours.add(Path(source))
     return [file, *sorted(neighbours - {file.resolve()})]
 
 
