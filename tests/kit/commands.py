@@ -103,3 +103,7 @@ def largest_difference(first, second):
     first, second = saved_weights(first), saved_weights(second)
     assert first.keys() == second.keys()
     return max(float((first[name] - second[name]).abs().max()) for name in first)
+
+
+if __name__ == "__main__":
+    print("statuses", [rlkit(*words) for words in json.loads(sys.argv[1])])

@@ -104,6 +104,7 @@ if __name__ == "__main__":
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(variables)
+    tempfile.tempdir = None  # so that it is read from TMPDIR again
     sys.executable = f"{folder}/python"
     sys.stdout.reconfigure(line_buffering=True)
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

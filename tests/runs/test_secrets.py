@@ -5,7 +5,6 @@ import dataclasses
 import json
 import pickle
 import subprocess
-import sys
 import time
 import zipfile
 
@@ -17,6 +16,7 @@ from pyarrow import parquet
 from rlkit import GRPOConfig
 from rlkit.errors import InputError, RunError
 from rlkit.secrets import conceal, masked, reveal, without_secrets
+from tests.kit import warm
 from tests.kit.commands import REWARDS, command, environment, rlkit, run, write_recipe
 from tests.kit.hub import mock_hub
 from tests.kit.models import tiny
@@ -54,11 +54,6 @@ def quoting(trainer_state, **arguments):
     raise ConnectionError(f"no answer from {os.environ['JUDGE']} for {os.environ['OPENAI_API_KEY']}")
 """
 )
-COMMANDS = """
-import json, sys
-from rlkit.cli.main import main
-print("statuses", [main(words) for words in json.loads(sys.argv[1])])
-"""
 
 
 def contents(folder):
@@ -99,7 +94,8 @@ def test_a_secret_in_every_place_that_takes_one_is_nowhere_afterwards(tmp_path, 
     with mock_hub() as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "OPENAI_API_KEY": "sk-sEcReT0"}
         variables |= {"TMPDIR": str(outputs / "tmp"), "HF_HOME": str(outputs / "home")}
-        printed = run([sys.executable, "-c", COMMANDS, json.dumps(commands)], cwd=outputs, **variables).stdout
+        python = warm.python(environment(**variables))  # the libraries read these when they are imported
+        printed = run([python, "-m", "tests.kit.commands", json.dumps(commands)], cwd=outputs, **variables).stdout
 
     assert "statuses [0, 0, 0, 2, 2, 0, 1]" in printed, printed[-3000:]
     assert "no answer from <hidden> for <hidden>" in (outputs / "report" / "report.html").read_text().replace(
@@ -117,7 +113,7 @@ def test_a_killed_sweep_leaves_no_secret_in_its_temporary_folder(tmp_path, tiny_
     (tmp_path / "inputs" / "sweep.yaml").write_text("base: recipe.yaml\nseeds: 1\narms: {a: {}}\n")
     (outputs := tmp_path / "outputs").mkdir()
     options = {"env": environment(TMPDIR=str(outputs)), "cwd": outputs, "stdout": subprocess.DEVNULL}
-    with subprocess.Popen(command("sweep", tmp_path / "inputs" / "sweep.yaml", cold=True), **options) as process:
+    with subprocess.Popen(command("sweep", tmp_path / "inputs" / "sweep.yaml"), **options) as process:
         while process.poll() is None and not list(outputs.rglob("seed-1.log")):
             time.sleep(0.01)
         process.kill()
