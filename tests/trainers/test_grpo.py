@@ -111,7 +111,11 @@ def test_with_dropout_and_top_k_the_first_kl_is_0_and_the_ratio_1(tmp_path, lora
     trainer = sampling_trainer(tmp_path, tiny(attention_dropout=0.1), {"peft_config": lora}, **settings)
     trainer.train()
     first = trainer.state.log_history[0]
-    assert [first[name] for name in ("kl", "kl/sequence", "ratio/min", "ratio/max")] == [0, 0, 1, 1]
+    assert first["kl/sequence"] == 0
+    # With KL in the reward, rows of advantage 0 leave after `old` is computed, and other batches may round otherwise.
+    rounding = 1e-6 if placement == "reward" else 0
+    assert [first["ratio/min"], first["ratio/max"]] == pytest.approx([1, 1], rel=0, abs=rounding)
+    assert 0 <= first["kl"] <= rounding**2
     assert 0 < logged(trainer, "kl")[-1] < 1
     assert (trainer.ref_model is None) == bool(lora)
 
