@@ -58,8 +58,8 @@ def free_port():
 
 
 @cache
-def warm_python():
-    return sys.executable if torch.accelerator.is_available() else warm.python(environment())
+def warm_python(**variables):
+    return sys.executable if torch.accelerator.is_available() else warm.python(environment(**variables))
 
 
 def command(*arguments, config=None, module="rlkit", launcher=(), port=None, cold=False):

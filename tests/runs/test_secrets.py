@@ -16,8 +16,7 @@ from pyarrow import parquet
 from rlkit import GRPOConfig
 from rlkit.errors import InputError, RunError
 from rlkit.secrets import conceal, masked, reveal, without_secrets
-from tests.kit import warm
-from tests.kit.commands import REWARDS, command, environment, rlkit, run, write_recipe
+from tests.kit.commands import REWARDS, command, environment, rlkit, run, warm_python, write_recipe
 from tests.kit.hub import mock_hub
 from tests.kit.models import tiny
 from tests.kit.scripted import make_trainer
@@ -94,7 +93,7 @@ def test_a_secret_in_every_place_that_takes_one_is_nowhere_afterwards(tmp_path, 
     with mock_hub() as hub:
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_DISABLE_XET": "1", "OPENAI_API_KEY": "sk-sEcReT0"}
         variables |= {"TMPDIR": str(outputs / "tmp"), "HF_HOME": str(outputs / "home")}
-        python = warm.python(environment(**variables))  # the libraries read these when they are imported
+        python = warm_python(**variables)  # the libraries read these when they are imported
         printed = run([python, "-m", "tests.kit.commands", json.dumps(commands)], cwd=outputs, **variables).stdout
 
     assert "statuses [0, 0, 0, 2, 2, 0, 1]" in printed, printed[-3000:]
