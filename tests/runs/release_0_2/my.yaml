@@ -1,0 +1,15 @@
+model_name_or_path: model
+dataset_name: train.jsonl
+eval_dataset_name: test.jsonl
+reward_funcs: [mine.py:digits]
+output_dir: run
+num_generations: 4
+per_device_train_batch_size: 8
+max_completion_length: 4
+optim: sgd
+learning_rate: 0.1
+lr_scheduler_type: constant
+max_steps: 4
+beta: 0.1
+kl_placement: reward
+vf_coef: 0.5
