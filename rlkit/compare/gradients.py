@@ -9,6 +9,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rlkit.config.grpo import GRPOConfig
 from rlkit.config.methods import SURROGATE_SETTINGS
 from rlkit.errors import InputError
 from rlkit.rollouts.filtering import collect
@@ -58,6 +59,11 @@ class Pool:
             self.groups += self.source.draw(self.stream.take(missing), self.source.args.num_generations)
         return self.groups[start : self.position]
 
+    def next_rollout(self, args: GRPOConfig) -> list[Group]:
+        collected = collect(self.draw, args)
+        self.position -= len(collected.surplus)
+        return collected.groups
+
 
 def why_not(arm: Prepared, baseline: Prepared) -> str | None:
     """The reason that an arm's objective cannot be applied to the baseline's samples, or None."""
@@ -84,7 +90,7 @@ def compare_gradients(arms: dict[str, Prepared], checkpoint: Path | None, seed: 
     results, first = {}, None
     for name, arm in arms.items():
         args, pool.position = copy(arm.recipe.args), 0
-        kept = [collect(pool.draw, args).groups for _ in range(rollouts)]
+        kept = [pool.next_rollout(args) for _ in range(rollouts)]
         gradient, weights = _gradient(Objective(args, args.beta, trainer.rewards.named_weights), models, kept, kind_of)
         first = gradient if first is None else first
         norm, lengths = float(gradient.norm()), float(gradient.norm() * first.norm())

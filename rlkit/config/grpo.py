@@ -43,7 +43,7 @@ class GRPOConfig(trl.GRPOConfig):
     zero_variance_reward: str | None = described(
         None, "The one reward that decides whether a group is flat, in place of the sum."
     )
-    max_refill_rounds: int = described(10, "The most extra draws of `refill`, each of at most one rollout's prompts.")
+    max_refill_rounds: int = described(10, "The most further prompts that `refill` tries, in rollouts' worth.")
     skip_solved: float | None = described(
         None,
         "Pass over a prompt once its group's mean score is this high. Set `success_reward` if your rewards do not "

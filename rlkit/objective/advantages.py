@@ -33,6 +33,14 @@ def group_advantages(rewards: Tensor, baseline: str, scale: str) -> Tensor:
     return (GROUP_BASELINES[baseline](rewards) / SCALES[scale](rewards)).nan_to_num(0.0)
 
 
+def relative_penalties(penalties: Tensor, rewards: Tensor, baseline: str) -> Tensor:
+    """Each row's KL penalty less its baseline, over the scored rows. All three are (groups, members).
+
+    It is never divided by a deviation: in a flat group that would be the penalty's own, and would cancel `beta`.
+    """
+    return group_advantages(penalties.masked_fill(rewards.isnan(), torch.nan), baseline, "none")
+
+
 def normalised_sum(scores: Tensor, weights: Tensor) -> Tensor:
     """GDPO's reward: each function's scores, standardised in their group, and then summed.
 

@@ -10,13 +10,15 @@ import torch
 from rlkit.config.grpo import GRPOConfig
 from rlkit.objective.moments import Moments
 from rlkit.objective.rewards import flat_groups
-from rlkit.rollouts.types import Group
+from rlkit.rollouts.types import Group, Prompt, outcomes_of
 
 
 @dataclass(frozen=True)
 class Collected:
     groups: list[Group]  # those to train on
-    refill_rounds: int = 0
+    refill_rounds: int
+    surplus: list[Prompt]  # drawn after the last prompt that refill needed; the next rollout begins with them
+    discarded_tokens: int  # what was sampled for those
 
 
 def is_flat(group: Group, args: GRPOConfig) -> bool:
@@ -30,27 +32,42 @@ def is_flat(group: Group, args: GRPOConfig) -> bool:
     )
 
 
-def collect(draw: Callable[[int], list[Group]], args: GRPOConfig, prompts_left: float = math.inf) -> Collected:
-    """`draw(n)` samples and scores the next n prompts. Refill draws no more than `prompts_left` in all."""
-    wanted = args.prompts_per_rollout
-    if args.zero_variance == "keep":
-        return Collected(draw(wanted))
+def collect(
+    draw: Callable[[int], list[Group]],
+    args: GRPOConfig,
+    prompts_left: float = math.inf,
+    log: Callable[[list[Group]], object] = lambda groups: None,
+) -> Collected:
+    """`draw(n)` samples and scores the next n prompts, and `log` is shown the groups that the rollout uses up.
 
-    def live_among(count: int) -> list[Group]:
+    Refill takes the first live groups in the stream's order, and draws no more than `prompts_left` in all.
+    """
+    wanted, live, surplus = args.prompts_per_rollout, list[Group](), list[Group]()
+
+    def take(count: int) -> None:
         """Nothing else refers to the flat groups, so their tokens are freed before the next draw."""
-        return [group for group in draw(count) if not is_flat(group, args)]
+        for group in draw(count):
+            if len(live) == wanted:
+                surplus.append(group)
+                continue
+            log([group])
+            if args.zero_variance == "keep" or not is_flat(group, args):
+                live.append(group)
 
-    live, drawn = live_among(wanted), wanted
-    rounds, most_rounds = 0, args.max_refill_rounds if args.zero_variance == "refill" else 0
-    while len(live) < wanted and rounds < most_rounds and drawn < prompts_left:
+    take(wanted)
+    drawn, rounds = wanted, 0
+    most = wanted * (1 + args.max_refill_rounds) if args.zero_variance == "refill" else wanted
+    while len(live) < wanted and drawn < min(most, prompts_left):
         # Enough to fill the gap at this rollout's own live rate; one rollout's worth at most, to bound memory.
         likely = math.ceil((wanted - len(live)) * drawn / len(live)) if live else wanted
-        count = int(min(likely, wanted, prompts_left - drawn))
-        live, drawn, rounds = live + live_among(count), drawn + count, rounds + 1
-    if args.zero_variance == "refill" and len(live) < wanted and rounds == most_rounds:
+        count = int(min(likely, wanted, min(most, prompts_left) - drawn))
+        take(count)
+        drawn, rounds = drawn + count, rounds + 1
+    if args.zero_variance == "refill" and len(live) < wanted and drawn == most:
         warnings.warn(
-            f"Refill did not find {wanted} groups whose rewards differ in `max_refill_rounds` ({rounds}) rounds, and "
-            "trains on those it has. The prompts may be too easy or too hard for this model.",
+            f"Refill did not find {wanted} groups whose rewards differ among {most} prompts, and trains on those it "
+            "has. The prompts may be too easy or too hard for this model. See `max_refill_rounds`.",
             stacklevel=2,
         )
-    return Collected(live[:wanted], rounds)
+    discarded = sum(outcome.length for outcome in outcomes_of(surplus))
+    return Collected(live, rounds, [group.prompt for group in surplus], discarded)

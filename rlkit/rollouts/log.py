@@ -1,5 +1,6 @@
 """What the logs keep of all that was sampled: every outcome, and the tokens and text of a bounded sample."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -41,14 +42,18 @@ def logged_groups(size: int) -> int:
 
 
 class RolloutLog:
-    """Keeps the text of the first `text_groups` groups that it is shown, and the first `MEASURED_TOKENS` tokens."""
+    """Keeps the text of the first `text_groups` groups that it is shown, and the first `MEASURED_TOKENS` tokens.
 
-    def __init__(self, args: GRPOConfig, text_groups: float) -> None:
-        self.args, self.text_groups = args, text_groups
+    Its metrics describe the first `measured_groups`. Refill stops at a live group, so all of its groups together would
+    be a biased sample.
+    """
+
+    def __init__(self, args: GRPOConfig, text_groups: float, measured_groups: int = sys.maxsize) -> None:
+        self.args, self.text_groups, self.measured_groups = args, text_groups, measured_groups
         self.groups: list[Group] = []  # with their outcomes alone
         self.tokens = 0
         self._transcripts: list[Transcript] = []
-        self._measured: list[np.ndarray] = []
+        self._tokens: list[np.ndarray] = []
 
     def add(self, groups: list[Group]) -> list[Group]:
         """Returns the groups that it is given."""
@@ -58,16 +63,20 @@ class RolloutLog:
                     shown = trajectory.completion, group.outcomes[member], group.rewards[member].extra
                     prompt = as_shown(group.prompt, trajectory)
                     self._transcripts.append(Transcript(prompt, member, *shown, trajectory.dialogue))
-                if self.tokens < MEASURED_TOKENS:
-                    self._measured.append(trajectory.written)
+                if self.tokens < MEASURED_TOKENS and len(self.groups) < self.measured_groups:
+                    self._tokens.append(trajectory.written)
             self.groups.append(replace(group, trajectories={}, rewards={}))
             self.tokens += sum(outcome.length for outcome in group.outcomes)
         return groups
 
+    @property
+    def measured(self) -> list[Group]:
+        return self.groups[: self.measured_groups]
+
     def metrics(self) -> dict[str, float]:
         """Every process must call this."""
-        measured = list(chain.from_iterable(all_gather(self._measured)))
-        return describe_outcomes(outcomes_of(self.groups)) | describe_tokens(measured)
+        tokens = list(chain.from_iterable(all_gather(self._tokens)))
+        return describe_outcomes(outcomes_of(self.measured)) | describe_tokens(tokens)
 
     def transcripts(self, trained: Sequence[Group] = (), advantages: Sequence[float] = ()) -> list[Transcript]:
         """In the order drawn, and with the advantages of the rows of `trained`.

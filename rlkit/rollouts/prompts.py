@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count, islice, tee
 from typing import Any
@@ -52,17 +52,24 @@ class PromptStream:
         self.position = self.drawn = 0
         self.solved: set[int] = set()
         self._source, self._source_position = self._epochs(), 0
+        # Where the latest `take` began, so that giving prompts back does not read the data again from its start.
+        self._mark, self._mark_position = self._epochs(), 0
 
     def take(self, number: int) -> list[Prompt]:
         prompts: list[Prompt] = []
-        source = self._from_here()
+        (self._source, self._mark), self._mark_position = tee(self._from_here()), self.position
         while len(prompts) < number:
-            index, example = next(source)
+            index, example = next(self._source)
             if index not in self.solved:
                 prompts.append(Prompt(self.position, index, self.dataset[index] if example is None else example))
             self.position = self._source_position = self.position + 1
         self.drawn += number
         return prompts
+
+    def give_back(self, prompts: Sequence[Prompt]) -> None:
+        """The last prompts that were taken come up again."""
+        if prompts:
+            self.position, self.drawn = prompts[0].position, self.drawn - len(prompts)
 
     def left(self, args: GRPOConfig) -> float:
         """Refill and `skip_solved` use prompts up early, and a run that counts in epochs must not go past its last.
@@ -104,8 +111,10 @@ class PromptStream:
             raise
 
     def _from_here(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        if self.position < self._mark_position:
+            self._mark, self._mark_position = self._epochs(), 0
         if self.position < self._source_position:
-            self._source, self._source_position = self._epochs(), 0
+            (self._mark, self._source), self._source_position = tee(self._mark), self._mark_position
         deque(islice(self._source, self.position - self._source_position), maxlen=0)
         self._source_position = self.position
         return self._source

@@ -39,7 +39,7 @@ class GroupSource:
     trainer_state: Any = None  # which reward functions may ask for
     held_out: bool = False  # held-out prompts have random numbers of their own
     timer: Timer = field(default_factory=Timer)
-    _logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    _logged: list[dict[str, list[float]]] = field(default_factory=list)  # one entry for each draw
 
     def draw(self, prompts: Sequence[Prompt], size: int) -> list[Group]:
         """A group of `size` sampled episodes for each prompt."""
@@ -48,6 +48,7 @@ class GroupSource:
     def draw_together(self, prompts: Sequence[Prompt], *kinds: Members) -> list[list[Group]]:
         """Each kind of group for each prompt, from the same sampler calls. Rewards see each kind on its own."""
         args, drawn = self.args, [list[Group]() for _ in kinds]
+        self._logged.append(defaultdict(list))
         # Any machine that can sample a rollout can sample this many rows at once.
         rows = max(args.generation_batch_size, self.held_out * args.per_device_eval_batch_size * args.world_size)
         step = max(1, rows // sum(map(len, kinds)))
@@ -66,8 +67,8 @@ class GroupSource:
         return self.rewards.score(trajectories, self._call(prompts), self.tokenizer)
 
     def logged_means(self) -> dict[str, float]:
-        """What reward functions have passed to `log_metric` for sampled episodes."""
-        return {name: fmean(values) for name, values in self._logged.items()}
+        """What reward functions have passed to `log_metric` for the sampled episodes of the first draw."""
+        return {name: fmean(values) for name, values in self._logged[0].items()}
 
     def _own_share(self, prompts: Sequence[Prompt], members: Members) -> list[tuple[Prompt, int | None]]:
         """Consecutive rows. Users' functions expect equally many on every process, so the last is repeated to fit."""
@@ -110,7 +111,7 @@ class GroupSource:
                 raise failure or RewardError(message)
             outcomes += share
             for name, values in metrics.items() if members != GREEDY else ():
-                self._logged[name] += values
+                self._logged[-1][name] += values
 
         size, first, groups = len(members), self.args.process_index * len(trajectories), []
         for start, prompt in zip(range(0, len(prompts) * size, size), prompts, strict=True):

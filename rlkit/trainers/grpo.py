@@ -232,10 +232,12 @@ class GRPOTrainer(TRLBase):
             source, log = self.group_source(), self._new_log()
             with self.stream.rewinding_on_error(), self._sampler_awake():
                 collected = collect(
-                    lambda count: log.add(source.draw(self.stream.take(count), args.num_generations)),
+                    lambda count: source.draw(self.stream.take(count), args.num_generations),
                     args,
                     self.stream.left(args),
+                    log.add,
                 )
+            self.stream.give_back(collected.surplus)
             # -> old, ref and values -> advantages
             with self.timer.phase("score"):
                 self.rollout, report = prepare_rollout(collected.groups, self.objective(self.beta), self.models())
@@ -377,13 +379,16 @@ class GRPOTrainer(TRLBase):
     # Logs, and the length of a run
 
     def _new_log(self) -> RolloutLog:
-        return RolloutLog(self.args, math.inf if self.log_completions else logged_groups(self.args.num_generations))
+        text_groups = math.inf if self.log_completions else logged_groups(self.args.num_generations)
+        return RolloutLog(self.args, text_groups, self.args.prompts_per_rollout)
 
     def _report_rollout(
         self, log: RolloutLog, collected: Collected, report: RolloutReport, of_rewards: dict[str, float]
     ) -> None:
         args = self.args
-        groups = describe_groups(log.groups, args, self.rewards.checker) | {"refill/rounds": collected.refill_rounds}
+        groups = describe_groups(log.measured, args, self.rewards.checker) | {"refill/rounds": collected.refill_rounds}
+        if args.zero_variance == "refill":
+            groups["refill/discarded_tokens"] = collected.discarded_tokens
         self.record(log.metrics() | groups | of_rewards | report.metrics, {})
         self.sampled_tokens += log.tokens
         self.state.num_input_tokens_seen += log.tokens + sum(o.prompt_length for o in outcomes_of(log.groups))

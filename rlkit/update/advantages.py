@@ -14,6 +14,7 @@ from rlkit.objective.advantages import (
     group_advantages,
     normalised_sum,
     on_last_token,
+    relative_penalties,
     rewards_to_go,
     standardised_over_rollout,
 )
@@ -56,10 +57,13 @@ def shaped_rewards(groups: Sequence[Group], args: GRPOConfig, weights: Mapping[s
 def against_the_group(rollout: Rollout, groups: Sequence[Group], rewards: Tensor, args: GRPOConfig) -> Rollout:
     """Every token gets its row's advantage within the group, and the credit for its steps."""
     size = args.num_generations
+    rewards = rewards.view(-1, size)
+    by_group = _row_advantages(rewards, groups, args)
     if rollout.beta and args.kl_placement == "reward":
         penalties = rollout.gather(lambda _, experience: float(_kl_penalty(experience, rollout.beta, args).sum()), 0.0)
-        rewards = rewards - torch.tensor(penalties, dtype=torch.float64)
-    by_row = _row_advantages(rewards.view(-1, size), groups, args).flatten().tolist()
+        baseline = "group" if isinstance(args.advantage, Method) else args.advantage
+        by_group = by_group - relative_penalties(rewards.new_tensor(penalties).view_as(rewards), rewards, baseline)
+    by_row = by_group.flatten().tolist()
     step_moments = [Moments.pooled(outcome.steps for outcome in group.outcomes) for group in groups]
 
     def advantages(row: int, experience: Experience) -> np.ndarray:

@@ -4,13 +4,9 @@ import copy
 
 from tests.kit import oracle
 from tests.kit.models import relative_error, weights
-from tests.kit.scripted import Script, logged, make_trainer
+from tests.kit.scripted import Script, make_trainer
 
 TOLERANCE = 1e-3
-
-
-def rollout_starts(trainer):
-    return sorted({0, *map(int, logged(trainer, "sampled_prompts"))})
 
 
 def assert_exact(folder, model, spec, script=None, critic=None, **settings):
@@ -18,8 +14,7 @@ def assert_exact(folder, model, spec, script=None, critic=None, **settings):
     script, start, critic_start = script or Script(), copy.deepcopy(model), copy.deepcopy(critic)
     trainer = make_trainer(folder, model, script, {"value_model": critic} if critic else {}, **settings)
     trainer.train()
-    starts = rollout_starts(trainer) if spec.zero_variance == "refill" else None
-    expected, expected_critic = oracle.train(spec, script, start, critic_start, starts)
+    expected, expected_critic = oracle.train(spec, script, start, critic_start)
     assert relative_error(weights(trainer.model), weights(expected), weights(start)) < TOLERANCE
     if critic:
         assert relative_error(weights(trainer.value_model), weights(expected_critic), weights(critic_start)) < TOLERANCE

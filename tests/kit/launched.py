@@ -50,7 +50,6 @@ def train(job):
         "whole": sum(bool(getattr(weight, "ds_persist", True)) for weight in trainer.model.parameters()),
         "gradient": float(logged(trainer, "grad_norm")[0]),
         "held": gather_object([held]),
-        "starts": sorted({0, *logged(trainer, "sampled_prompts")}),
     }
     if trainer.args.should_save:
         Path(job["folder"], "facts.json").write_text(json.dumps(facts))

@@ -128,9 +128,8 @@ def errors(folder, name):
         critic.score.weight.data.zero_()
         critic = with_lora(critic, "SEQ_CLS")
         critic.load_state_dict(policy.state_dict(), strict=False)
-    starts = json.loads((folder / name / "facts.json").read_text())["starts"]
     reference = tiny("gpt2", seed=7) if name == "chosen_reference" else None
-    expected = oracle.train(spec, Script(**script), policy, critic, [*map(int, starts)], reference=reference)
+    expected = oracle.train(spec, Script(**script), policy, critic, reference=reference)
     saved = [(AutoPeftModelForCausalLM if lora else AutoModelForCausalLM).from_pretrained(folder / name)]
     if critic:
         loader = AutoPeftModelForSequenceClassification if lora else Classifier

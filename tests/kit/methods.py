@@ -11,6 +11,10 @@ def above_the_median(rewards, lengths, per_token, **_):
     return rewards - rewards.nanmedian(dim=1, keepdim=True).values - per_token * lengths * (lengths > 6)
 
 
+def centred(rewards, **_):
+    return rewards - rewards.nanmean(dim=1, keepdim=True)
+
+
 def anchored(new, old, ref, entropy, advantages, width, **_):
     """Its last two terms act at advantage 0 too."""
     return -advantages * width * torch.tanh((new - old) / width) + 0.1 * (new - ref - 1).square() - 0.05 * entropy

@@ -48,7 +48,8 @@ class Spec:
     vf_coef: float = 0.1
     value_clip: float = 0.2
     warmup: int = 0
-    own_advantage: Callable | None = None  # from a row's total, and those of its group
+    refills: int = 10
+    own_advantage: Callable | None = None  # from a row's reward, and those of its group
     own_loss: Callable | None = None  # from a row, its log-probs, entropies and advantages
 
 
@@ -88,14 +89,16 @@ def estimate(name, d):
 
 
 def draw_groups(spec, script, start):
+    """The groups to train on, and the number of the next rollout's first prompt."""
     groups, number = [], start
-    while len(groups) < spec.prompts if spec.zero_variance == "refill" else number < start + spec.prompts:
+    end = start + spec.prompts * (1 + spec.refills if spec.zero_variance == "refill" else 1)
+    while len(groups) < spec.prompts and number < end:
         group = [script.row(number, member) | {"group": number} for member in range(spec.group)]
         scores = [row["score"] for row in group if row["score"] is not None]
         if spec.zero_variance == "keep" or (len(scores) > 1 and max(scores) - min(scores) > 1e-6):
             groups.append(group)
         number += 1
-    return groups
+    return groups, number
 
 
 @torch.no_grad()
@@ -120,21 +123,25 @@ def prepare(spec, rows, policy, reference, critic, beta):
 
 
 def group_advantages(spec, groups):
-    def total(row):
-        return row["score"] - sum(row["penalty"])
+    def above_baseline(own, values):
+        if len(values) < 2:
+            return 0.0
+        others = (sum(values) - own) / (len(values) - 1)
+        return own - (others if spec.advantage == "leave_one_out" else mean(values))
 
-    everything = [total(row) for group in groups for row in group if row["score"] is not None]
+    everything = [row["score"] for group in groups for row in group if row["score"] is not None]
     for group in groups:
-        totals = [total(row) for row in group if row["score"] is not None]
+        scored = [row for row in group if row["score"] is not None]
+        scores, penalties = [row["score"] for row in scored], [sum(row["penalty"]) for row in scored]
         for row in group:
-            value = 0.0
-            if row["score"] is not None and len(totals) > 1:
-                others = (sum(totals) - total(row)) / (len(totals) - 1)
-                value = total(row) - (others if spec.advantage == "leave_one_out" else mean(totals))
-                value /= {"group": stdev(totals) + 1e-4, "batch": stdev(everything) + 1e-4, "none": 1}[spec.scale]
-            if spec.own_advantage and row["score"] is not None:
-                value = spec.own_advantage(total(row), totals, len(row["live"]))
-            row["advantage"] = [value] * len(row["live"])
+            row["advantage"] = [0.0] * len(row["live"])
+        for row in scored:
+            value = above_baseline(row["score"], scores)
+            if spec.own_advantage:
+                value = spec.own_advantage(row["score"], scores, len(row["live"]))
+            elif len(scores) > 1:
+                value /= {"group": stdev(scores) + 1e-4, "batch": stdev(everything) + 1e-4, "none": 1}[spec.scale]
+            row["advantage"] = [value - above_baseline(sum(row["penalty"]), penalties)] * len(row["live"])
 
 
 def token_advantages(spec, rows):
@@ -209,14 +216,14 @@ def update(spec, rows, policy, critic, beta, step):
         descend(critic, spec.value_rate, spec.max_norm)
 
 
-def train(spec, script, policy, critic=None, starts=None, precision=torch.float64, reference=None):
-    """Returns trained float64 copies of both models. `starts` is each rollout's first prompt, which refill moves."""
+def train(spec, script, policy, critic=None, precision=torch.float64, reference=None):
+    """Returns trained float64 copies of both models."""
     policy = copy.deepcopy(policy).to(precision).eval()
     reference = copy.deepcopy(reference or policy).to(precision).eval()
     critic = critic and copy.deepcopy(critic).double().eval()
-    beta, step, rollout = spec.beta, 0, 0
+    beta, step, prompt = spec.beta, 0, 0
     while step < spec.steps:
-        groups = draw_groups(spec, script, starts[rollout] if starts else rollout * spec.prompts)
+        groups, prompt = draw_groups(spec, script, prompt)
         rows = [row for group in groups for row in group]
         prepare(spec, rows, policy, reference, critic, beta)
         token_advantages(spec, rows) if spec.advantage in ("batch", "gae") else group_advantages(spec, groups)
@@ -228,5 +235,4 @@ def train(spec, script, policy, critic=None, starts=None, precision=torch.float6
         if spec.kl_target:
             sums = [float((row["old"] - row["ref"]).sum()) for row in rows if row["live"]]
             beta *= 1 + min(max(mean(sums) / spec.kl_target - 1, -0.2), 0.2) * len(sums) / spec.kl_horizon
-        rollout += 1
     return policy, critic

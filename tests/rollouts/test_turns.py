@@ -25,7 +25,7 @@ from tests.kit import episodes, oracle
 from tests.kit.commands import command, largest_difference, lines, rlkit, run, write_recipe
 from tests.kit.device import PretendDevice
 from tests.kit.episodes import SETTINGS, Parity, Recorded, episode_recipe
-from tests.kit.exactness import TOLERANCE, rollout_starts
+from tests.kit.exactness import TOLERANCE
 from tests.kit.models import relative_error, tiny, tokenizer, weights
 from tests.kit.oracle import Spec
 from tests.kit.scripted import first_groups, logged, make_trainer, numbered
@@ -61,7 +61,7 @@ def test_episodes_of_uneven_length_give_the_float64_loops_update(tmp_path, monke
     trainer.train()
     record = Recorded(tmp_path / "record")
     assert len({len(episode["log"]) for group in record.groups.values() for episode in group}) >= 3
-    expected, _ = oracle.train(spec, record, tiny(kind), critic, rollout_starts(trainer))
+    expected, _ = oracle.train(spec, record, tiny(kind), critic)
     assert relative_error(weights(trainer.model), weights(expected), weights(tiny(kind))) < TOLERANCE
 
 

@@ -1,13 +1,15 @@
 """GRPO's trained weights against the float64 loop, and against stock TRL."""
 
 from itertools import product
+from statistics import mean
 
 import pytest
+import torch
 import trl
 from transformers import AutoModelForCausalLM
 
 from tests.kit.exactness import TOLERANCE, assert_exact
-from tests.kit.models import relative_error, tiny, tokenizer, weights, with_lora
+from tests.kit.models import relative_error, save_tiny, tiny, tokenizer, weights, with_lora
 from tests.kit.oracle import Spec
 from tests.kit.scripted import BASE, Script, logged, make_trainer, numbered, scripted_reward
 
@@ -82,6 +84,37 @@ def test_an_env_mask_with_the_kl_in_the_reward(tmp_path, flat, advantage):
     settings = {"zero_variance": flat, "advantage": advantage, "kl_target": 0.01, "kl_horizon": 6, "beta": 0.1}
     script = Script(unscored=True, env_mask=True)
     assert_exact(tmp_path, tiny(), spec, script, loss_aggregation="sequence", kl_placement="reward", **settings)
+
+
+@pytest.mark.parametrize("advantage", ["group", "leave_one_out", "tests.kit.methods.centred"])
+@pytest.mark.parametrize("scale", ["group", "batch"])
+def test_on_flat_groups_the_kl_in_the_reward_moves_the_weights_in_proportion_to_beta(tmp_path, advantage, scale):
+    reference = save_tiny(tmp_path / "reference", seed=7)
+    settings = {"kl_placement": "reward", "ref_model_name_or_path": reference, "advantage": advantage, "max_steps": 1}
+    settings |= {} if "." in advantage else {"scale_rewards": scale}
+
+    def update(beta):
+        trainer = make_trainer(tmp_path, tiny(), Script(flat=range(4), unscored=True), beta=beta, **settings)
+        trainer.train()
+        return torch.cat([(weights(trainer.model)[name] - start).flatten() for name, start in weights(tiny()).items()])
+
+    small, large = update(0.01), update(1.0)
+    assert large.norm() > 1e-2 and (100 * small - large).norm() < TOLERANCE * large.norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "spec"),
+    [
+        ({"advantage": "leave_one_out"}, {"advantage": "leave_one_out"}),
+        ({"scale_rewards": "batch"}, {"scale": "batch"}),
+        ({"advantage": "tests.kit.methods.centred"}, {"own_advantage": lambda own, group, _: own - mean(group)}),
+        ({"mask_truncated_completions": True, "overlong_buffer": 4}, {"mask_truncated": True, "overlong": 4}),
+    ],
+    ids=lambda value: ",".join(value),
+)
+def test_the_kl_in_the_reward_is_outside_each_scale(tmp_path, settings, spec):
+    spec = Spec(placement="reward", beta=0.5, **spec)
+    assert_exact(tmp_path, tiny(), spec, Script(unscored=True), kl_placement="reward", beta=0.5, **settings)
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])

@@ -33,31 +33,6 @@ def tokens_of(groups):
     return [row.tokens.tolist() for row in trajectories_of(groups)]
 
 
-def spy(seen, script):
-    def rollout(prompts, trainer):
-        seen.append([int(prompt) for prompt in prompts[:: trainer.args.num_generations]])
-        return script(prompts, trainer)
-
-    return rollout
-
-
-def test_refill_takes_the_next_prompts_and_about_as_many_as_it_needs(tmp_path):
-    seen = []
-    trainer = make_trainer(tmp_path, tiny(), spy(seen, Script(flat=(1, 9))), zero_variance="refill", max_steps=2)
-    trainer.train()
-    assert seen == [[0, 1, 2, 3], [4, 5], [6, 7, 8, 9], [10, 11]]
-    assert logged(trainer, "refill/rounds") == [1, 1]
-    assert logged(trainer, "frac_reward_zero_std") == pytest.approx([1 / 6, 1 / 6])
-
-
-def test_refill_samples_no_prompt_twice_in_an_epoch(tmp_path):
-    seen, data = [], {"train_dataset": numbered(30)}
-    settings = {"zero_variance": "refill", "max_steps": -1, "num_train_epochs": 1, "shuffle_dataset": True}
-    make_trainer(tmp_path, tiny(), spy(seen, Script()), data, **settings).train()
-    drawn = [number for draw in seen for number in draw]
-    assert len(drawn) == len(set(drawn)) > 26
-
-
 @pytest.mark.parametrize("flat", ["drop", "refill"])
 def test_a_step_with_nothing_live_has_a_zero_gradient_and_still_steps(tmp_path, flat, recwarn):
     model = tiny()
