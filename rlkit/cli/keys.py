@@ -10,7 +10,7 @@ from rlkit.config.validation import CHOICES
 from rlkit.described import Description
 from rlkit.errors import InputError, nearest
 from rlkit.runs.keys import FIELDS, SECTIONS
-from rlkit.runs.spellings import NO_EFFECT, RENAMED
+from rlkit.runs.spellings import NO_EFFECT, RENAMED, VARIABLES
 from rlkit.terminal import say, show_table
 
 HEADER = ["key", "default", "meaning"]
@@ -64,6 +64,7 @@ def _every_key() -> dict[str, list[str]]:
         {name: _row(field) for name, field in own.items()}
         | {name: [name, *row] for name, row in CHANGED.items()}
         | {name: [name, "", f"Read as `{key}`."] for name, key in RENAMED.items()}
+        | {name: [name, "", f"Sets the variable {variable}."] for name, variable in VARIABLES.items()}
         | {name: [name, "", f"Has no effect: {reason}."] for name, reason in NO_EFFECT.items()}
     )
 

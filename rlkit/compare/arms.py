@@ -13,8 +13,9 @@ from rlkit.rewards.calling import name_of
 from rlkit.rollouts.rewards import checker_among
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.identity import data_facts, fingerprint, source_facts
+from rlkit.runs.parts import PARTS, idle_keys
 from rlkit.runs.preparation import Prepared, missing_packages, prepare
-from rlkit.runs.recipe import Recipe, load_recipe
+from rlkit.runs.recipe import Recipe, load_recipe, peek
 from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, check_sources, standing
 from rlkit.runs.starting import check_output_dir
 from rlkit.runs.yaml_file import Layer, layer_of
@@ -33,16 +34,33 @@ def prepare_arms(sweep: Sweep, processes: int = 1, to_train: bool = True) -> dic
 def prepare_arm(sweep: Sweep, name: str, tuned: Layer, processes: int, to_train: bool = True) -> Prepared:
     layers = [*sweep.shared, sweep.arms[name], tuned]
     try:
-        recipe = load_recipe(sweep.base, layers, processes)
+        defaults = _parts_left_off(sweep, name, layers)
+        recipe = load_recipe(sweep.base, layers, processes, defaults)
         prepared = prepare(recipe)
         if to_train:
             _check_trainable(prepared, sweep.metric)
-            prepared.recipe = load_recipe(
-                sweep.base, [layer_of(_defaults(recipe, sweep.metric), "the sweep"), *layers], processes
-            )
+            layers.insert(0, layer_of(_defaults(recipe, sweep.metric), "the sweep"))
+            prepared.recipe = load_recipe(sweep.base, layers, processes, defaults)
     except InputError as error:
         raise InputError(f"Arm `{name}`: {error}") from error
     return prepared
+
+
+def _parts_left_off(sweep: Sweep, name: str, layers: list[Layer]) -> dict[str, Any]:
+    """The keys of an adapter or a critic may be set for all arms, and meant only for those that have one."""
+    switches = ["advantage", *(part.switch for part in PARTS)]
+    own = peek(sweep.base, layers, *switches, *(key for part in PARTS for key in part.keys))
+    others = {  # one for each way to set the switches, since a grid can have thousands of arms
+        str([other[key].value if key in other else "" for key in switches]): other
+        for other in (*sweep.arms.values(), *sweep.trials.values())
+    }.values()
+    return {
+        part.switch: part.off
+        for part in PARTS
+        if idle_keys(part, own)
+        and not part.keys & sweep.arms[name].keys()
+        and any(part.is_on(peek(sweep.base, [*sweep.shared, other], *switches)) for other in others)
+    }
 
 
 def _defaults(recipe: Recipe, metric: str | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
@@ -27,13 +27,13 @@ from rlkit.rewards import gym
 from rlkit.runs.bundled import locate
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.keys import FIELDS, convert, takes_null
+from rlkit.runs.parts import ADAPTER, CRITIC, PARTS, idle_keys, require_choice
 from rlkit.runs.relocation import PATH_KEYS, split_function
 from rlkit.runs.settings import RunSettings
-from rlkit.runs.spellings import RENAMED, hint, merge, translate
-from rlkit.runs.yaml_file import Entry, Layer, layer_of, read_mapping
+from rlkit.runs.spellings import RENAMED, VARIABLES, hint, merge, translate
+from rlkit.runs.yaml_file import Layer, layer_of, read_mapping
 from rlkit.secrets import conceal, remember, without_secrets
 
-CRITIC_KEYS = {"value_model", *(f.name for f in fields(PPOConfig))} - {f.name for f in fields(GRPOConfig)}
 # Left out of a saved recipe: other spellings of a saved key, what only this launch knows, and what is refused anyway.
 _UNSAVED = {
     *RENAMED,
@@ -83,37 +83,73 @@ def located(name: str, places: dict[str, str]) -> Iterator[None]:
         raise type(error)(f"{named[0] if named else name}: {error}") from error
 
 
-def load_recipe(source: str | Path | None, layers: Sequence[Layer] = (), processes: int = 1) -> Recipe:
+def load_recipe(
+    source: str | Path | None,
+    layers: Sequence[Layer] = (),
+    processes: int = 1,
+    defaults: Mapping[str, Any] | None = None,
+) -> Recipe:
     """`source` is a path or a bundled name, and each of `layers` goes over what came before.
 
     With `processes`, this one process stands in for that many: its batch size is the sum of theirs.
+    `defaults` fill the keys that are left out, and count as the user's choice.
     """
-    path = locate(str(source)) if source else Path("command line")
     notes: list[str] = []
-    own, *later = [translate(noted(layer), notes) for layer in (_read(path) if source else {}, *layers)]
-    entries = merge([own, *later])
-    notes += _preset_notes(own, entries)
-    environment = _apply_environment(entries.pop("env", None))
+    path, stack = _layers(source, layers, notes)
+    entries = merge(stack)
+    notes += _preset_notes(stack[0], entries)
+    environment = _apply_environment(entries)
     for key, entry in entries.items():
         if key not in FIELDS:
             raise InputError(f"{entry.place}: unknown key `{key}`. {hint(key)}")
-    values = {key: conceal(convert(key, entry), key) for key, entry in entries.items()}
+    values = {**(defaults or {}), **{key: conceal(convert(key, entry), key) for key, entry in entries.items()}}
     values = {key: value for key, value in values.items() if value is not None or takes_null(key)}
     for key in PATH_KEYS:
         if values.get(key) and values[key] not in CHOICES.get(key, ()):
             values[key] = _absolute(values[key], path.parent)
     places = {key: entry.place for key, entry in entries.items()}
     with located(str(path), places):
-        return replace(_resolve(path, values, processes, places, notes), environment=environment)
+        recipe = replace(_resolve(path, values, processes, places, notes), environment=environment)
+    for part in PARTS:
+        if (idle := idle_keys(part, values)) and not (part is ADAPTER and recipe.base_model):
+            require_choice(part, idle, stack, defaults or ())
+            if unused := [f"`{key}`" for key in idle if values[key] != FIELDS[key].default]:
+                notes.append(f"This run has no {part.name}, so no effect from {', '.join(unused)}.")
+    dropout = values.get("lora_dropout", 0) not in (0, ModelConfig.lora_dropout)
+    if dropout and recipe.model.use_peft and "disable_dropout" not in values:
+        raise InputError(
+            f"{places['lora_dropout']}: `lora_dropout` would do nothing, since dropout is off unless you set "
+            "`disable_dropout: false`. It would make the ratio and the KL noisy, so it is best left out."
+        )
+    return recipe
+
+
+def peek(source: str | Path | None, layers: Sequence[Layer], *keys: str) -> dict[str, Any]:
+    """The values of a few keys, without resolving the recipe. Those that are left out have a recipe's defaults."""
+    path, stack = _layers(source, layers, [])
+    entries = merge(stack)
+    values = _with_defaults({key: convert(key, entries[key]) for key in keys if key in entries}, path.stem)
+    return {key: values.get(key) for key in keys}
+
+
+def _layers(source: str | Path | None, layers: Sequence[Layer], notes: list[str]) -> tuple[Path, list[Layer]]:
+    """The recipe's file, and its own layer followed by the others, all in today's keys."""
+    path = locate(str(source)) if source else Path("command line")
+    return path, [translate(noted(layer), notes) for layer in (_read(path) if source else {}, *layers)]
 
 
 def _preset_notes(own: Layer, entries: Layer) -> list[str]:
-    """Switching a file to another preset does little if the file sets that preset's keys, as a saved recipe does."""
-    chosen = entries.get("algorithm")
-    if chosen is None or chosen is own.get("algorithm") or chosen.text not in PRESETS:
+    """A preset fills only the keys that a file leaves out, and a run's saved recipe leaves out none."""
+    chosen, before = entries.get("algorithm"), own.get("algorithm")
+    if chosen is None or (before and before.text == chosen.text) or chosen.text not in PRESETS:
         return []
     preset = DEFAULTS | PRESETS[chosen.text]
     kept = [f"`{key}`" for key in preset if key in own and entries[key] is own[key] and own[key].value != preset[key]]
+    if kept and own.keys() >= DEFAULTS.keys() & FIELDS.keys():
+        raise InputError(
+            f"{chosen.place}: the run would not be `algorithm: {chosen.text}`, since the recipe sets every key of a "
+            f"preset itself, and differs in {', '.join(kept)}. Remove those keys, or use the recipe that you wrote."
+        )
     return [f"The recipe's own {', '.join(kept)} win over `algorithm: {chosen.text}`."] if kept else []
 
 
@@ -139,14 +175,15 @@ def noted(layer: Layer) -> Layer:
     return layer
 
 
-def _apply_environment(entry: Entry | None) -> list[str]:
-    """TRL's `env` block. It often holds secrets, so it is never saved."""
-    if entry is None:
-        return []
-    if not isinstance(entry.children, dict):
-        raise InputError(f"{entry.place}: `env` takes a mapping of environment variables.")
-    os.environ.update({name: child.text or "" for name, child in entry.children.items()})
-    return list(entry.children)
+def _apply_environment(entries: Layer) -> list[str]:
+    """Takes out TRL's `env` block, and the keys that stand for a variable. None is saved: many hold secrets."""
+    named = {name: entry for key, name in VARIABLES.items() if (entry := entries.pop(key, None)) and entry.value}
+    if block := entries.pop("env", None):
+        if not isinstance(block.children, dict):
+            raise InputError(f"{block.place}: `env` takes a mapping of environment variables.")
+        named |= block.children
+    os.environ.update({name: entry.text or "" for name, entry in named.items()})
+    return list(named)
 
 
 def _absolute(value: Any, folder: Path) -> Any:
@@ -188,14 +225,11 @@ def _resolve(path: Path, given: dict[str, Any], processes: int, places: dict[str
 
     if not values.get("model_name_or_path"):
         raise InputError("`model_name_or_path` is missing. Name a model on the Hub, or a folder.")
-    ppo = values.get("algorithm") == "ppo" or (values.get("advantage") == "gae" and "algorithm" not in values)
+    ppo = CRITIC.is_on(values)
     if not ppo:
         for key in filter(values.get, ["num_mini_batches", "total_episodes"]):
             raise InputError(f"`{key}` needs `algorithm: ppo`. Use `steps_per_generation` and `max_steps` instead.")
-        if idle := [f"`{key}`" for key in sorted(values.keys() & CRITIC_KEYS) if values.pop(key) is not None]:
-            notes.append(f"Without `algorithm: ppo` there is no critic, so no effect from {', '.join(idle)}.")
-    if not values.get("use_peft") and (idle := [f"`{key}`" for key in values if key in _chosen_lora_keys(values)]):
-        notes.append(f"Without `use_peft: true` every weight is trained, so no effect from {', '.join(idle)}.")
+        values = {key: value for key, value in values.items() if key not in CRITIC.keys}
     if values.get("tf32") and not is_torch_tf32_available():
         del values["tf32"]
         notes.append(NO_TF32)
@@ -215,10 +249,6 @@ def _resolve(path: Path, given: dict[str, Any], processes: int, places: dict[str
     }
     settings["accelerator_config"] = without_secrets(values.get("accelerator_config"))
     return Recipe(str(path), model, data, run, args, settings, given, places, notes)
-
-
-def _chosen_lora_keys(values: dict[str, Any]) -> set[str]:
-    return {key for key, value in values.items() if key.startswith("lora_") and value != FIELDS[key].default}
 
 
 def _plain(value: Any) -> Any:

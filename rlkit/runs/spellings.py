@@ -51,14 +51,16 @@ NO_EFFECT = {
     "save_only_model": "a checkpoint holds all that a resume needs",
     "save_safetensors": "weights are always safetensors",
     "wandb_log_unique_prompts": "see `log_unique_prompts`",
-    "wandb_entity": "set WANDB_ENTITY",
-    "wandb_project": "set WANDB_PROJECT",
-    "wandb_run_group": "set WANDB_RUN_GROUP",
     "benchmarks": "see `rlkit eval`",
-    "callbacks": "pass callbacks in Python",
+    "callbacks": "open-r1's uploads each checkpoint, as `hub_strategy` does",
     "overwrite_hub_revision": "see `hub_revision`",
     "push_to_hub_revision": "see `hub_revision`",
 }
+
+_UPLOADER = "push_to_hub_revision"  # the only callback that open-r1 has
+
+# open-r1's keys that stand for an environment variable.
+VARIABLES = {"wandb_entity": "WANDB_ENTITY", "wandb_project": "WANDB_PROJECT", "wandb_run_group": "WANDB_RUN_GROUP"}
 
 # Other trainers' names for a key. Their values may differ in form, so they get a hint and are not translated.
 _FOREIGN = {
@@ -107,6 +109,8 @@ def translate(layer: Layer, notes: list[str]) -> Layer:
     given: dict[str, str] = {}
     renamed = []
     for key, entry in layer.items():
+        if key == "callbacks" and entry.value and entry.value not in (_UPLOADER, [_UPLOADER]):
+            raise InputError(f"{entry.place}: a recipe cannot name `callbacks`. Pass them to the trainer in Python.")
         if key in NO_EFFECT:
             notes.append(f"`{key}` has no effect: {NO_EFFECT[key]}.")
             continue

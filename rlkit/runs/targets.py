@@ -20,7 +20,10 @@ from rlkit.runs.yaml_file import Layer, layer_of
 
 # Scoring needs no critic, no filter and no batch of training prompts, whatever the run trained with.
 SCORING = {
-    "algorithm": "reinforce_pp",
+    "algorithm": None,
+    "kl_placement": "reward",
+    "kl_estimator": "k1",
+    "skip_solved": None,
     "advantage": "batch",
     "scale_rewards": "group",
     "advantage_kwargs": None,

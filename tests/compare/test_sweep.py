@@ -14,6 +14,7 @@ from rlkit.compare.gradients import compare_gradients
 from rlkit.compare.sweep_file import folder_name, read_sweep
 from rlkit.errors import InputError
 from rlkit.runs.bundled import bundled
+from rlkit.runs.handover import hand_over
 from rlkit.runs.recipe import load_recipe
 from tests.kit.commands import REWARDS, ROOT, command, environment, lines, rlkit, warm_python, write_recipe
 
@@ -86,6 +87,9 @@ def test_a_failed_run_stops_no_other_and_shows_in_the_report(tmp_path, tiny_llam
         ({"arms": {"a": {"eval_dataset_name": None}}}, "held-out"),
         ({"grid": {"beta": 0.1}}, "list of different values"),
         ({"grid": {"beta": [0]}, "seeds": [1, 1]}, "`seeds`"),
+        ({"arms": {"a": {}, "b": {"use_peft": False}}, "set": {"lora_r": 2}}, "Arm `a`.*`lora_r` would do nothing"),
+        ({"arms": {"a": {"use_peft": True}, "b": {"lora_r": 2}}}, "Arm `b`.*`lora_r` would do nothing"),
+        ({"grid": {"vf_coef": [0.1, 1]}, "set": {"algorithm": "grpo"}}, "`vf_coef` would do nothing"),
         ({"gird": {}}, "Did you mean `grid`"),
         ({"grid": {"beta": [0]}, "base": "nowhere.yaml"}, "line 1.*nowhere"),
         ({}, "either `grid`"),
@@ -109,6 +113,17 @@ def test_a_bad_sweep_is_refused_before_anything_trains(tmp_path, tiny_llama, con
 def test_arms_that_cannot_differ_or_be_compared_are_named(tmp_path, tiny_llama, shared, grid, warning):
     found = concerns(*arms_of(write_sweep(tmp_path, tiny_llama, set=shared, grid=grid)))
     assert [warning in line for line in found] == ([True] if warning else [])
+
+
+def test_keys_for_all_arms_may_be_meant_for_the_one_with_an_adapter_or_a_critic(tmp_path, tiny_llama):
+    arms = {"plain": {}, "lora": {"use_peft": True}, "ppo": {"algorithm": "ppo"}}
+    path = write_sweep(tmp_path, tiny_llama, arms=arms, set={"lora_r": 2}, tune={"vf_coef": [0.3]})
+    found = []
+    for arm in arms_of(path)[1].values():
+        hand_over(arm.recipe, tmp_path / "handed.yaml")
+        recipe = load_recipe(tmp_path / "handed.yaml")
+        found.append((recipe.model.use_peft and recipe.model.lora_r, recipe.settings.get("vf_coef")))
+    assert found == [(False, None), (2, None), (False, 0.3)]
 
 
 def test_names_that_differ_get_folders_that_differ():

@@ -1,5 +1,7 @@
 """Reading recipes: YAML's traps, other spellings, overrides and limits."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import given
@@ -139,6 +141,58 @@ def test_a_preset_that_the_files_own_keys_overrule_is_named(load):
     ]
 
 
+def test_a_preset_over_a_saved_recipe_is_refused(load):
+    saved = yaml_file.dump({k: v for k, v in load("algorithm: grpo").settings.items() if f"{k}:" not in START})
+    with pytest.raises(InputError, match=r"would not be `algorithm: dapo`.*`zero_variance`"):
+        load(saved, "--algorithm", "dapo")
+    assert load(saved, "--algorithm", "grpo").notes == []
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "message"),
+    [
+        ("lora_r: 8\nlora_alpha: 16", "", "line 3: `lora_r`, `lora_alpha` would do nothing.*`use_peft: true`"),
+        ("lora_r: 16", "", "`lora_r`"),  # which is also the default
+        ("use_dora: true", "", "`use_dora`"),
+        ("", "--lora_target_modules q_proj", "command line: `lora_target_modules`"),
+        ("use_peft: false", "--lora_r 8", "command line: `lora_r`"),
+        ("value_model: a/b\nvf_coef: 0.5", "", "line 3: `value_model`, `vf_coef` would do nothing.*`algorithm: ppo`"),
+        ("lam: 0.9", "", "`lam`"),
+        ("algorithm: grpo", "--value_learning_rate 1e-4", "command line: `value_learning_rate`"),
+        ("use_peft: true\nbnb_4bit_quant_type: fp4", "", "`load_in_4bit: true`"),
+        ("use_peft: true\nlora_dropout: 0.3", "", "line 4: `lora_dropout` would do nothing"),
+        ("callbacks: [early_stopping]", "", "line 3: a recipe cannot name `callbacks`"),
+    ],
+)
+def test_keys_of_a_part_that_nobody_turned_on_or_off_are_refused(load, text, flags, message):
+    with pytest.raises(InputError, match=message):
+        load(text, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "adapter", "critic"),
+    [
+        ("lora_r: 8\nuse_peft: false", "", False, False),
+        ("lora_r: 8\nuse_peft: true", "--use_peft false", False, False),
+        ("use_peft: true\nlora_dropout: 0.3\ndisable_dropout: false", "", True, False),
+        ("lora_r: 8", "--use_peft", True, False),
+        ("use_dora: false\nvalue_model: null\ncallbacks: [push_to_hub_revision]", "", False, False),
+        ("vf_coef: 0.5\nalgorithm: ppo", "--algorithm grpo", False, False),
+        ("vf_coef: 0.5\nalgorithm: null", "", False, False),
+        ("vf_coef: 0.5\nadvantage: gae", "", False, True),
+    ],
+)
+def test_a_part_that_the_user_has_turned_on_or_off_is_as_they_say(load, text, flags, adapter, critic):
+    recipe = load(text, *flags.split())
+    assert (recipe.model.use_peft, recipe.args.has_critic) == (adapter, critic)
+
+
+def test_open_r1s_keys_for_the_tracker_say_where_the_logs_go(load, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "public")
+    assert load("wandb_project: private").environment == ["WANDB_PROJECT"]
+    assert os.environ["WANDB_PROJECT"] == "private"
+
+
 def test_a_separator_can_be_typed_in_a_shell(load):
     assert load("", "--step_separator", r"\n\n").args.step_separator == "\n\n"
 
@@ -146,7 +200,7 @@ def test_a_separator_can_be_typed_in_a_shell(load):
 def test_older_keys_are_translated_or_named_as_having_no_effect(load):
     recipe = load(
         "torch_dtype: bfloat16\nwarmup_ratio: 0.1\ngradient_checkpointing: true\nmax_prompt_length: 512\n"
-        "overwrite_output_dir: true\nvllm_device: auto\nvalue_learning_rate: 1e-4"
+        "overwrite_output_dir: true\nvllm_device: auto\nvalue_learning_rate: 1e-4\nalgorithm: grpo"
     )
     assert (recipe.model.dtype, recipe.args.get_warmup_steps(50), recipe.run.max_prompt_length) == ("bfloat16", 5, 512)
     assert recipe.args.activation_checkpointing
