@@ -10,13 +10,15 @@ from scipy.stats import betabinom
 from rlkit.config.grpo import GRPOConfig
 from rlkit.diagnostics.findings import Finding
 from rlkit.rollouts.metrics import describe_groups, moments_of
-from rlkit.rollouts.rewards import RewardSet
+from rlkit.rollouts.rewards import RewardSet, any_scored
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
 
 DROWNED = 20
 
 
 def check_signal(groups: Sequence[Group], args: GRPOConfig, rewards: RewardSet) -> list[Finding]:
+    if not any_scored(groups):
+        raise rewards.nothing_scored(len(groups))
     return [_variation(groups, args, rewards.checker), *_each_reward(groups, rewards)]
 
 
@@ -28,8 +30,6 @@ def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
 def _variation(groups: Sequence[Group], args: GRPOConfig, checker: str | None) -> Finding:
     mean, deviation = _mean_and_std([row.reward for row in outcomes_of(groups)])
     stuck = "There is no signal: use other prompts or a stronger model, or give partial credit."
-    if math.isnan(mean):
-        return Finding("problem", "No reward function gives a number for any completion.")
     if args.num_generations == 1:
         message = f"The reward has a mean of {mean:.3g} and a deviation of {deviation:.3g}."
         return Finding("ok", message) if deviation else Finding("problem", f"{message} {stuck}")

@@ -3,5 +3,6 @@
 from rlkit.rewards.answers import accuracy
 from rlkit.rewards.arithmetic import arithmetic_steps
 from rlkit.rewards.formats import format, tag_count
+from rlkit.rewards.matches import exact_match, json_match
 
-__all__ = ["accuracy", "arithmetic_steps", "format", "tag_count"]
+__all__ = ["accuracy", "arithmetic_steps", "exact_match", "format", "json_match", "tag_count"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.errors import InputError, nearest
-from rlkit.rewards import accuracy, arithmetic_steps, format, tag_count
+from rlkit.rewards import accuracy, arithmetic_steps, exact_match, format, json_match, tag_count
 from rlkit.rewards.calling import innermost
 from rlkit.rewards.importing import import_named, names_code
 from rlkit.rewards.text import Text, whole_turns
@@ -15,10 +15,14 @@ from rlkit.rewards.text import Text, whole_turns
 Reward = Callable[..., Any]
 
 # Those whose mean is an accuracy. TRL's cosine reward checks answers too, but mixes in the length.
-ANSWER_CHECKERS = frozenset({"accuracy", "accuracy_reward", "reasoning_accuracy_reward", "reasoning_gym"})
+ANSWER_CHECKERS = frozenset(
+    {"accuracy", "exact_match", "json_match", "accuracy_reward", "reasoning_accuracy_reward", "reasoning_gym"}
+)
 
 _BUILT_IN: dict[str, Reward] = {
     "accuracy": accuracy,
+    "exact_match": exact_match,
+    "json_match": json_match,
     "format": format,
     "tag_count": tag_count,
     "arithmetic_steps": arithmetic_steps,
@@ -59,7 +63,8 @@ def resolve_reward(name: str, *, max_completion_length: int, folders: Sequence[P
 def reads_thinking(func: Reward) -> bool:
     """Whether this is a built-in reward that reads the text, and so must know where the thinking is."""
     func = innermost(func)
-    return func in (accuracy, format, tag_count) or isinstance(func, _OnMessages) or hasattr(func, "scores_gym")
+    built_in = func in (accuracy, exact_match, json_match, format, tag_count)
+    return built_in or isinstance(func, _OnMessages) or hasattr(func, "scores_gym")
 
 
 def is_reward_name(name: str) -> bool:

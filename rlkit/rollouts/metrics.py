@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 from rlkit.config.grpo import GRPOConfig
+from rlkit.errors import RewardError
 from rlkit.objective.moments import Moments
 from rlkit.objective.rewards import repeated_share
 from rlkit.rollouts.filtering import is_flat
 from rlkit.rollouts.types import Group, Outcome
+
+ROUNDING = 1e-6  # how far a sum of part marks can miss its true value, also in float32
 
 
 def moments_of(values: Sequence[float]) -> Moments:
@@ -20,8 +23,8 @@ def moments_of(values: Sequence[float]) -> Moments:
 
 
 def is_right(score: float) -> float:
-    """1 for full marks, 0 for fewer, and NaN for a row that was not scored."""
-    return score if math.isnan(score) else float(score >= 1)
+    """1 for full marks up to rounding, 0 for fewer, and NaN for a row that was not scored."""
+    return score if math.isnan(score) else float(score > 1 - ROUNDING)
 
 
 def mean_and_std(values: Sequence[float]) -> tuple[float, float]:
@@ -73,7 +76,7 @@ def describe_groups(groups: Sequence[Group], args: GRPOConfig, checker: str | No
     scores = [_judged(group, args.zero_variance_reward or checker) for group in flat]
     return {
         "frac_reward_zero_std": len(flat) / len(groups),
-        "groups/all_right": sum(moments.lowest >= 1 for moments in scores) / len(groups),
+        "groups/all_right": sum(is_right(moments.lowest) == 1 for moments in scores) / len(groups),
         "groups/all_wrong": sum(moments.highest <= 0 for moments in scores) / len(groups),
     }
 
@@ -83,8 +86,16 @@ def solved_prompts(groups: Sequence[Group], args: GRPOConfig, checker: str | Non
     if not args.skip_solved:
         return set()
     judge = args.success_reward or args.zero_variance_reward or checker
-    # A mean of equal scores can round to just below them.
-    return {group.prompt.index for group in groups if _judged(group, judge).mean >= args.skip_solved - 1e-9}
+    scores = [_judged(group, judge) for group in groups]
+    if args.skip_solved <= 1 and (above := [m.highest for m in scores if m.highest > 1 + ROUNDING]):
+        raise RewardError(
+            f"`skip_solved: {args.skip_solved:g}` is meant for scores up to 1, and "
+            f"{f'`{judge}`' if judge else 'the reward'} gave {max(above):g}, so unsolved prompts would be passed over. "
+            "Set `skip_solved` to the mean score of a solved prompt, or to 0 to turn it off, or name a reward that "
+            "runs from 0 to 1 in `success_reward`."
+        )
+    least = args.skip_solved * (1 - ROUNDING)
+    return {group.prompt.index for group, moments in zip(groups, scores, strict=True) if moments.mean > least}
 
 
 def _judged(group: Group, name: str | None) -> Moments:

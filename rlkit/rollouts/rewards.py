@@ -17,10 +17,12 @@ from rlkit.rewards.registry import ANSWER_CHECKERS, reads_thinking
 from rlkit.rewards.steps import Steps, split_steps
 from rlkit.rollouts.thinking import ThinkingReader
 from rlkit.rollouts.tokenizing import ChatTokenizer
-from rlkit.rollouts.types import Reward, Trajectory
+from rlkit.rollouts.types import Group, Reward, Trajectory, outcomes_of
 
 NO_STEPS = np.empty(0)
+_SO_FAR = "for every completion so far."
 NAN_ROWS = 32  # a function that has returned only NaN for this many rows is taken to be broken
+UNSCORED_PROMPTS = 256  # a run stops if no reward scores any of its first prompts, this many
 
 
 def as_list(value: Any) -> list[Any]:
@@ -54,17 +56,19 @@ def check_rewards(
         raise InputError("`step_reward_funcs` need `advantage` to be group, batch or gae, not leave_one_out.")
     if args.reward_model_label and not models:
         raise InputError("`reward_model_label` is set, and there is no reward model. Name one, or leave it out.")
-    kl_alone = args.beta and args.kl_placement == "reward" and not sources and not environments
-    if kl_alone and args.advantage == "group" and args.scale_rewards != "none":
-        warnings.warn(
-            "With step rewards alone, the KL in the reward is the whole outcome, and scaling makes it as large as the "
-            "steps' credit whatever `beta` is. Set `scale_rewards: none` or `kl_placement: loss`.",
-            stacklevel=2,
-        )
     if step_sources and not args.step_separator:
         raise InputError("`step_separator` is empty. Give the text between two steps, such as a line break.")
+    names = list(_named([*(source for source in sources if not is_model(source)), *map(_Earned, environments)]))
     if not models:
-        check_named_rewards(args, list(_named([*sources, *map(_Earned, environments)])))
+        check_named_rewards(args, names)
+    if args.skip_solved and not (args.zero_variance_reward or checker_among(names, args)):
+        # An episode is played in one environment, so all of them together count as one reward.
+        weights = [*(args.reward_weights or [1.0] * outcomes), *([1.0] if environments else [])]
+        if len(weights) > 1 and args.skip_solved <= 1 < round(sum(weight for weight in weights if weight > 0), 6):
+            raise InputError(
+                f"`skip_solved: {args.skip_solved:g}` would read the sum of {len(weights)} rewards, which an unsolved "
+                "prompt can reach. Name the one that says what is right in `success_reward`, or set `skip_solved: 0`."
+            )
 
 
 def checked_weights(key: str, weights: Any, count: int) -> torch.Tensor:
@@ -83,6 +87,11 @@ def check_named_rewards(args: GRPOConfig, names: list[str]) -> None:
 def checker_among(names: Iterable[str], args: GRPOConfig) -> str | None:
     """The reward that says whether an answer is right, if there is one."""
     return args.success_reward or next((name for name in names if name in ANSWER_CHECKERS), None)
+
+
+def any_scored(groups: Sequence[Group]) -> bool:
+    """Whether any reward, of outcomes or of steps, has given any member a number."""
+    return not all(math.isnan(score) for outcome in outcomes_of(groups) for score in outcome.scores.values())
 
 
 class _Earned:
@@ -141,6 +150,7 @@ class RewardSet:
         self.step_weights = checked_weights("step_reward_weights", args.step_reward_weights, len(steps))
         self.separator = args.step_separator
         self._nan_rows = dict.fromkeys(self.funcs, 0)  # of the functions that have not given a number yet
+        self.unscored_prompts: int | None = 0  # how many a run has drawn, until a reward scores one; then None
 
     @property
     def checker(self) -> str | None:
@@ -211,11 +221,35 @@ class RewardSet:
                 self._nan_rows[name] += len(values)
             elif not all(map(math.isnan, values)):
                 self._nan_rows.pop(name, None)
-        for name in self.always_nan:
-            message = f"Reward function `{name}` has returned NaN for every completion so far. Look for a 0/0 in it."
-            if len(self._nan_rows) == len(self.funcs) and not self.step_funcs:
-                raise RewardError(message)
-            warnings.warn(message, stacklevel=2)
+        if len(self._nan_rows) < len(self.funcs) or self.step_funcs:  # otherwise `require_scores` will name them all
+            for name in self.always_nan:
+                warnings.warn(
+                    f"Reward function `{name}` has returned NaN {_SO_FAR} Look for a 0/0 in it.", stacklevel=2
+                )
+
+    def count_unscored(self, groups: Sequence[Group]) -> None:
+        """Takes each rollout's groups. They hold the outcomes of all processes, so all of these stop together."""
+        if self.unscored_prompts is None or any_scored(groups):
+            self.unscored_prompts = None
+            return
+        self.unscored_prompts += len(groups)
+        if self.unscored_prompts >= UNSCORED_PROMPTS:
+            self.require_scores()
+
+    def require_scores(self) -> None:
+        """Refuse a run that has drawn prompts, and has had no score for any."""
+        if self.unscored_prompts:
+            raise self.nothing_scored(self.unscored_prompts)
+
+    def nothing_scored(self, prompts: int) -> RewardError:
+        returned = " ".join(
+            f"`{name}` has returned {'NaN' if self._nan_rows.get(name) else 'None'} {_SO_FAR}"
+            for name in (*self.funcs, *self.step_funcs)
+        )
+        return RewardError(
+            f"There is nothing to learn from: no reward has scored a completion of {counted(prompts, 'prompt')}. "
+            f"{returned} Check the columns that a reward reads, look for a 0/0 in it, and give a wrong answer 0."
+        )
 
     def _score_steps(self, call: Call) -> tuple[list[np.ndarray], dict[str, list[float]]]:
         """Each row's step rewards, and each function's mean over each row's steps."""

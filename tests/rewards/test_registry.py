@@ -23,7 +23,8 @@ def write_reward(path, value):
 
 
 def test_built_in_rewards_go_by_their_own_names():
-    assert sorted(rlkit.rewards.__all__) == ["accuracy", "arithmetic_steps", "format", "tag_count"]
+    names = ["accuracy", "arithmetic_steps", "exact_match", "format", "json_match", "tag_count"]
+    assert sorted(rlkit.rewards.__all__) == names
     assert [resolve(name).__name__ for name in rlkit.rewards.__all__] == rlkit.rewards.__all__
 
 

@@ -1,0 +1,47 @@
+"""What a run makes of its scores: which are right, which prompts are solved, and whether there are any."""
+
+import numpy as np
+import pytest
+
+from rlkit.errors import InputError, RewardError
+from rlkit.rollouts.metrics import is_right
+from tests.kit.models import tiny
+from tests.kit.scripted import logged, make_trainer, numbered
+
+
+def trainer_for(folder, funcs, steps=None, **settings):
+    options = {"reward_funcs": funcs, "step_reward_funcs": steps, "eval_dataset": numbered(12)}
+    return make_trainer(folder, tiny(), None, options, **settings)
+
+
+def repeating(*scores):
+    def marks(completions, **_):
+        return [scores[row % len(scores)] for row in range(len(completions))]
+
+    return marks
+
+
+def test_full_marks_are_right_up_to_rounding(tmp_path):
+    sums = [float(np.cumsum(np.full(parts, 1 / parts, kind))[-1]) for parts in (10, 100) for kind in ("f4", "f8")]
+    assert min(sums) < 1 and [is_right(score) for score in [*sums, 0.99999]] == [1, 1, 1, 1, 0]
+    trainer = trainer_for(tmp_path, repeating(0.9999999999999999), success_reward="marks", skip_solved=1, max_steps=1)
+    trainer.train()
+    assert logged(trainer, "groups/all_right") == [1] and logged(trainer, "solved_prompts") == [4]
+
+
+def test_skip_solved_is_refused_where_scores_run_above_1_unless_it_does_too(tmp_path):
+    with pytest.raises(RewardError, match=r"`skip_solved: 0.9`.* gave 8"):
+        trainer_for(tmp_path, repeating(0, 0, 8), skip_solved=0.9).train()
+    trainer = trainer_for(tmp_path, repeating(0, 0, 8, 9, 9, 10), skip_solved=9, max_steps=1)
+    trainer.train()
+    assert trainer.stream.solved == {1, 3}
+
+
+def test_skip_solved_does_not_read_a_sum_that_part_of_the_rewards_can_reach(tmp_path):
+    funcs = [repeating(0), repeating(1)]
+    with pytest.raises(InputError, match=r"`skip_solved: 0.9`.*sum of 2 rewards.*`success_reward`"):
+        trainer_for(tmp_path, funcs, skip_solved=0.9)
+    for settings in ({"success_reward": "marks"}, {"reward_weights": [0.8, 0.2]}):
+        trainer = trainer_for(tmp_path, funcs, skip_solved=0.9, max_steps=1, **settings)
+        trainer.train()
+        assert trainer.stream.solved == set()
