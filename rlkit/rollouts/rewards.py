@@ -243,7 +243,7 @@ class RewardSet:
 
     def nothing_scored(self, prompts: int) -> RewardError:
         returned = " ".join(
-            f"`{name}` has returned {'NaN' if self._nan_rows.get(name) else 'None'} {_SO_FAR}"
+            f"`{name}` has returned {'NaN' if self._nan_rows.get(name) else 'None or NaN'} {_SO_FAR}"
             for name in (*self.funcs, *self.step_funcs)
         )
         return RewardError(
