@@ -115,11 +115,9 @@ def load_recipe(
             require_choice(part, idle, stack, defaults or ())
             if unused := [f"`{key}`" for key in idle if values[key] != FIELDS[key].default]:
                 notes.append(f"This run has no {part.name}, so no effect from {', '.join(unused)}.")
-    dropout = values.get("lora_dropout", 0) not in (0, ModelConfig.lora_dropout)
-    if dropout and recipe.model.use_peft and "disable_dropout" not in values:
-        raise InputError(
-            f"{places['lora_dropout']}: `lora_dropout` would do nothing, since dropout is off unless you set "
-            "`disable_dropout: false`. It would make the ratio and the KL noisy, so it is best left out."
+    if recipe.model.use_peft and values.get("lora_dropout") and "disable_dropout" not in values:
+        notes.append(
+            "Dropout is off, to keep the ratio exact. For `lora_dropout` to act, set `disable_dropout: false`."
         )
     return recipe
 

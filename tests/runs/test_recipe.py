@@ -160,7 +160,6 @@ def test_a_preset_over_a_saved_recipe_is_refused(load):
         ("lam: 0.9", "", "`lam`"),
         ("algorithm: grpo", "--value_learning_rate 1e-4", "command line: `value_learning_rate`"),
         ("use_peft: true\nbnb_4bit_quant_type: fp4", "", "`load_in_4bit: true`"),
-        ("use_peft: true\nlora_dropout: 0.3", "", "line 4: `lora_dropout` would do nothing"),
         ("callbacks: [early_stopping]", "", "line 3: a recipe cannot name `callbacks`"),
     ],
 )
@@ -174,7 +173,6 @@ def test_keys_of_a_part_that_nobody_turned_on_or_off_are_refused(load, text, fla
     [
         ("lora_r: 8\nuse_peft: false", "", False, False),
         ("lora_r: 8\nuse_peft: true", "--use_peft false", False, False),
-        ("use_peft: true\nlora_dropout: 0.3\ndisable_dropout: false", "", True, False),
         ("lora_r: 8", "--use_peft", True, False),
         ("use_dora: false\nvalue_model: null\ncallbacks: [push_to_hub_revision]", "", False, False),
         ("vf_coef: 0.5\nalgorithm: ppo", "--algorithm grpo", False, False),
@@ -185,6 +183,11 @@ def test_keys_of_a_part_that_nobody_turned_on_or_off_are_refused(load, text, fla
 def test_a_part_that_the_user_has_turned_on_or_off_is_as_they_say(load, text, flags, adapter, critic):
     recipe = load(text, *flags.split())
     assert (recipe.model.use_peft, recipe.args.has_critic) == (adapter, critic)
+
+
+def test_dropout_that_stays_off_is_named(load):
+    text = "use_peft: true\nlora_dropout: 0.05"
+    assert "`disable_dropout: false`" in load(text).notes[0] and not load(text, "--disable_dropout", "false").notes
 
 
 def test_open_r1s_keys_for_the_tracker_say_where_the_logs_go(load, monkeypatch):
