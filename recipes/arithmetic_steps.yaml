@@ -5,6 +5,7 @@ lora_r: 16
 lora_target_modules: all-linear
 
 task: arithmetic
+use_chat_template: false  # the prompt is worked examples, for the model to continue
 reward_funcs: [accuracy]
 step_reward_funcs: [arithmetic_steps.py:toward_the_answer]  # the built-in `arithmetic_steps` pays any true equation
 step_credit: own

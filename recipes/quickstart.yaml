@@ -5,7 +5,8 @@ lora_r: 16
 lora_alpha: 32
 lora_target_modules: all-linear
 
-task: largest  # sent as bare text: in its chat format this model rambles
+task: largest
+use_chat_template: false  # in its chat format this model rambles
 reward_funcs: [accuracy]
 max_completion_length: 3  # two digits and what follows them
 

@@ -26,8 +26,7 @@ def run(options: Namespace) -> int:
         note(message)
     examples = first_prompts(prepared, 3)
     if options.json:
-        held_out = prompts.heldout.to_list() if prompts.heldout else []
-        print(to_json({"settings": recipe.settings, "train": prompts.train.to_list(), "eval": held_out}))
+        print(to_json({"settings": recipe.settings, "train": list(prompts.train), "eval": list(prompts.heldout or [])}))
         return 0
 
     keys = [key for key in dict.fromkeys([*recipe.places, *ALWAYS_SHOWN]) if key in recipe.settings]

@@ -1,4 +1,4 @@
-"""Chat messages, checked and reduced to roles and text."""
+"""Chat messages, checked, and with their content as text."""
 
 import ast
 import json
@@ -8,10 +8,11 @@ from typing import Any
 from rlkit.data.table import as_text
 from rlkit.errors import InputError
 
-Message = dict[str, str]
+Message = dict[str, Any]
 Text = str | list[Message]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+OWN_KEYS = ("role", "content", "tool_calls")
 WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # ShareGPT's messages have `from` and `value`, and names of their own for the roles.
 SPEAKERS = {"human": "user"} | dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model"], "assistant")
@@ -19,12 +20,12 @@ WRITTEN_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["'](system|hu
 SHAPE = 'Write text, or a list of messages such as [{"role": "user", "content": "..."}].'
 
 
-def read_prompt(cell: Any, legacy: bool = False) -> Text:
-    """A cell as text or messages. An error leaves it to the caller to name the row."""
+def read_prompt(cell: Any, legacy: bool = False, plain: bool = False) -> Text:
+    """A cell as text or messages; `plain` ones have only a role and content. The caller names an error's row."""
     if isinstance(cell, str) and (WRITTEN_MESSAGES.match(cell) or (not legacy and WRITTEN_SHAREGPT.match(cell))):
         cell = _parse(cell)
     if isinstance(cell, list):
-        return [_message(item) for item in cell] or ""
+        return [_message(item, plain or legacy) for item in cell] or ""
     if isinstance(cell, dict | bytes):
         raise InputError(f"the prompt is {str(cell)[:60]}. {SHAPE} Or name a field: `column.field`.")
     return as_text(cell)
@@ -54,10 +55,10 @@ def _parse(text: str) -> Any:
     raise InputError(f"the prompt starts like chat messages but is not valid JSON. {SHAPE}")
 
 
-def _message(item: Any) -> Message:
+def _message(item: Any, plain: bool) -> Message:
     if isinstance(item, dict) and item.get("role") is None and "from" in item and "value" in item:
         speaker = as_text(item["from"]).strip().lower()
-        item = item | {"role": SPEAKERS.get(speaker, speaker), "content": item["value"]}
+        item = item | {"role": SPEAKERS.get(speaker, speaker), "content": item["value"], "from": None, "value": None}
     if not isinstance(item, dict) or "role" not in item or "content" not in item:
         raise InputError(f"a message lacks `role` or `content`: {str(item)[:60]}. {SHAPE}")
     role, content = as_text(item["role"]).strip().lower(), item["content"]
@@ -70,4 +71,6 @@ def _message(item: Any) -> Message:
         if not all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
             raise InputError("a message holds an image or another part that is not text. Remove that part.")
         content = "".join(as_text(part["text"]) for part in parts)
-    return {"role": role, "content": as_text(content)}
+    # A template may ask whether a key is there, so one without a value is left out.
+    others = {key: value for key, value in item.items() if not plain and key not in OWN_KEYS and value is not None}
+    return {"role": role, "content": as_text(content), **others}

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rlkit.data.agreement import disagreement
 from rlkit.data.table import Table, as_text, fold
 from rlkit.errors import InputError, nearest
 
@@ -52,12 +53,25 @@ def barest_answer(table: Table, solution: str, legacy: bool, notes: list[str]) -
     if any(list(map(as_text, table.values(name))) != list(map(as_text, table.values(bare[0]))) for name in bare[1:]):
         raise InputError(f"{table.name}: {_listed(bare)} could each be the answer. Set `dataset_answer_column`.")
     chosen = bare[0] if bare else solution
-    passed_over = _listed([name for name in (solution, *rivals) if name != chosen])
+    passed_over = [name for name in (solution, *rivals) if name != chosen]
+    for name in [] if legacy else passed_over:
+        answers, others = _texts(table, chosen), _texts(table, name)
+        if (row := disagreement(answers, others)) is not None:
+            raise InputError(
+                f"{table.place(row)}: `{name}` is {others[row][:60]!r}, but `{chosen}` is {answers[row][:60]!r}, and "
+                "each could be the answer. Set `dataset_answer_column` to the right one."
+            )
     notes.append(
-        f"{table.name}: took `{chosen}` as the answer, not {passed_over}. "
+        f"{table.name}: took `{chosen}` as the answer, not {_listed(passed_over)}. "
         "Set `dataset_answer_column` to choose another."
     )
     return chosen
+
+
+def _texts(table: Table, name: str) -> list[str]:
+    """Empty where a cell cannot be an answer, such as a list of several solutions."""
+    cells = map(unwrapped, table.values(name))
+    return ["" if isinstance(cell, list | dict) else as_text(cell).strip() for cell in cells]
 
 
 def _present(table: Table, names: Sequence[str]) -> list[str]:

@@ -30,13 +30,13 @@ NOT_ROWS = {
 }
 
 
-def read_text(path: Path, notes: list[str]) -> str:
-    """The file's text, with every line ending in a bare line feed."""
+def read_text(path: Path, encoding: str | None, key: str) -> str:
+    """The file's text, with every line ending in a bare line feed. `key` is the recipe key that names `encoding`."""
     data = _read_bytes(path)
     for signature, what in NOT_TEXT.items():
         if re.match(signature, data[:4096], re.DOTALL):
             raise InputError(f"{path} is {what}")
-    text = _decode(data, path, notes).replace("\r\n", "\n").replace("\r", "\n")
+    text = _decode(data, path, encoding, key).replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a byte-order mark at the start of each part.
     text = text.lstrip("\ufeff").replace("\n\ufeff", "\n")
     for opening, what in NOT_ROWS.items():
@@ -64,23 +64,17 @@ def _read_bytes(path: Path) -> bytearray:
     raise InputError(f"{path} holds more than {limits.MAX_TEXT_BYTES:,} bytes of text. Save it as Parquet.")
 
 
-def _decode(data: bytearray, path: Path, notes: list[str]) -> str:
-    """Not charset-normalizer, which takes some valid UTF-8, and many damaged files, for Windows-1252."""
-    encoding = json.detect_encoding(data)  # not specific to JSON: it looks for a byte-order mark or zero bytes
+def _decode(data: bytearray, path: Path, encoding: str | None, key: str) -> str:
+    """Code pages are never guessed: nearly any bytes are valid in each, and give other letters."""
+    # Not specific to JSON: it tells UTF-8, UTF-16 and UTF-32 apart by a byte-order mark or zero bytes.
+    encoding = encoding or json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        if encoding == "utf-8" and _is_western(data):
-            notes.append(f"{path}: line {line} is not UTF-8, so the file was read as Windows-1252.")
-            return data.decode("cp1252")
         raise InputError(
-            f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. The file is damaged, "
-            "mixes encodings or uses one that cannot be told for sure. Save it as UTF-8."
+            f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. Save the file as UTF-8, or name "
+            f"its encoding in `{key}`, such as cp1252 for Western European Windows or cp1250 for Central European."
         ) from error
-
-
-def _is_western(data: bytearray) -> bool:
-    """Windows-1252 decodes nearly anything, so rule out what it would garble: partial UTF-8, and other scripts."""
-    partly_utf8 = not data.decode("utf-8", "ignore").isascii()
-    return not partly_utf8 and not re.search(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}|[\x80-\xff]{6}", data)
+    except (LookupError, UnicodeError) as error:
+        raise InputError(f"`{key}: {encoding}` is no encoding of text. Use Python's name, such as cp1252.") from error

@@ -1,6 +1,7 @@
 """Data sets with named splits: on the Hub, or in a local folder."""
 
-from collections.abc import Collection
+import json
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,26 @@ from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from rlkit.data.files import read_file
+from rlkit.data.files import Reading, read_file
 from rlkit.data.table import Table
 from rlkit.errors import InputError, nearest
+from rlkit.files import write_text
+
+# The library finds the splits of these, but its readers would turn the answer 007 into 7, and 3 into 3.0.
+TEXT_BUILDERS = ("csv", "json")
+# What a data set's card may tell those readers, and rlkit's own cannot follow.
+CARD_OPTIONS = "field names column_names header skiprows usecols quotechar quoting escapechar comment".split()
 
 
 class SplitSet:
     """An opened data set. `splits` maps each name to its rows, or to local text files that hold them."""
 
-    def __init__(self, name: str, config: str | None) -> None:
-        self.name = name
+    def __init__(self, name: str, config: str | None, reading: Reading) -> None:
+        self.name, self.reading = name, reading
         try:
-            self.splits = _open(name, config)
+            self.splits = _open(name, config, reading.infer_types)
+        except InputError:
+            raise
         except Exception as error:  # Whatever the library raises here, the name or the data set is the cause.
             cause = error.__cause__ if isinstance(error, DatasetGenerationError) else error
             reason = " ".join(str(cause).split())[:400].rstrip(".")
@@ -32,7 +41,7 @@ class SplitSet:
             )
             raise InputError(f"Cannot load the data set `{name}`: {reason}. {fix}") from error
 
-    def read(self, split: str, key: str, expected: Collection[str]) -> Table:
+    def read(self, split: str, key: str) -> Table:
         """Read a split, or a slice such as `train[:100]`. `key` is the recipe key that named it."""
         base = split.partition("[")[0]
         if base not in self.splits:
@@ -42,43 +51,79 @@ class SplitSet:
             )
         source, name = self.splits[base], f"{self.name} ({split})"
         if isinstance(source, list):
-            table = _join(name, [read_file(Path(file), expected) for file in source])
+            table = _join(name, [read_file(Path(file), self.reading) for file in source])
         else:
             table = Table.from_arrow(name, source.with_format("arrow")[:])
-        if split == base:
-            return table
-        try:
-            (span,) = datasets.ReadInstruction.from_spec(split).to_absolute({base: len(table)})
-        except ValueError as error:
-            raise InputError(f"`{key}: {split}` is not a slice. Write `{base}[:1000]` or `{base}[:10%]`.") from error
-        columns = {column: cells[span.from_ : span.to] for column, cells in table.columns.items()}
-        return Table(name, columns, lambda row: table.place(row + span.from_), table.notes, table.delimiter)
+        return slice_of(table, split, key)
 
 
-def _open(name: str, config: str | None) -> dict[str, Any]:
+def slice_of(table: Table, split: str, key: str) -> Table:
+    """The rows of a whole split that `split` asks for. `key` is the recipe key that named it."""
+    base = split.partition("[")[0]
+    if split == base:
+        return table
+    try:
+        (span,) = datasets.ReadInstruction.from_spec(split).to_absolute({base: len(table)})
+    except ValueError as error:
+        raise InputError(f"`{key}: {split}` is not a slice. Write `{base}[:1000]` or `{base}[:10%]`.") from error
+    if len(table) and span.from_ >= span.to:
+        raise InputError(f"`{key}: {split}` takes none of the {len(table):,} rows of {table.name}. Widen it.")
+    return table.sliced(span.from_, span.to)
+
+
+def _open(name: str, config: str | None, infer_types: bool) -> dict[str, Any]:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        return _download(name, config)
+        return _download(name, config, infer_types)
     if (folder / "dataset_dict.json").exists():
         return dict(datasets.load_from_disk(str(folder)))
     if (folder / "state.json").exists():
         return {"train": datasets.load_from_disk(str(folder))}
     builder = datasets.load_dataset_builder(str(folder.resolve()), config)
-    if builder.name in ("csv", "json"):
-        # The library finds the splits, but its text readers would turn the answer 007 into 7.
+    if builder.name in TEXT_BUILDERS:
         return {str(split): list(files) for split, files in builder.config.data_files.items()}
     builder.download_and_prepare()
     return dict(builder.as_dataset())
 
 
-def _download(name: str, config: str | None) -> dict[str, Any]:
+def _download(name: str, config: str | None, infer_types: bool) -> dict[str, Any]:
     # With no connection the library retries for half a minute. Told that it is offline, it goes straight to its cache.
     offline = datasets.config.HF_HUB_OFFLINE
     datasets.config.HF_HUB_OFFLINE = offline or not _hub_answers(name)
     try:
-        return dict(datasets.load_dataset(name, config))
+        return (not infer_types and _text_files(name, config)) or dict(datasets.load_dataset(name, config))
     finally:
         datasets.config.HF_HUB_OFFLINE = offline
+
+
+def _text_files(name: str, config: str | None) -> dict[str, list[str]] | None:
+    """The downloaded files of each split, if the repository holds CSV or JSON."""
+    # Offline, the library finds only what it has converted itself, so the list of files is kept for that.
+    listing = Path(datasets.config.HF_DATASETS_CACHE, "rlkit", sha256(repr((name, config)).encode()).hexdigest())
+    if datasets.config.HF_HUB_OFFLINE and listing.is_file():
+        return json.loads(listing.read_bytes())
+    builder = datasets.load_dataset_builder(name, config)
+    if datasets.config.HF_HUB_OFFLINE and builder.info.builder_name in TEXT_BUILDERS:
+        raise InputError(
+            f"The Hub is out of reach, and the cached copy of `{name}` has guessed types in place of its files' "
+            "values. Connect once, or accept that copy with `dataset_infer_types: true`."
+        )
+    if builder.name not in TEXT_BUILDERS:
+        return None
+    for option in CARD_OPTIONS:
+        if getattr(builder.config, option, None) != getattr(type(builder.config), option, None):
+            raise InputError(
+                f"The card of `{name}` sets `{option}`, which only the readers of `datasets` follow, and those guess "
+                "types. Set `dataset_infer_types: true`, or save the rows as a local file."
+            )
+    manager = datasets.DownloadManager()
+    splits = {
+        str(split): list(manager.iter_files(manager.download_and_extract(list(files))))
+        for split, files in builder.config.data_files.items()
+    }
+    listing.parent.mkdir(parents=True, exist_ok=True)
+    write_text(listing, json.dumps(splits))
+    return splits
 
 
 def _hub_answers(name: str) -> bool:
@@ -93,9 +138,13 @@ def _join(name: str, parts: list[Table]) -> Table:
     if len(parts) == 1:
         return parts[0]
     for part in parts:
-        if set(part.columns) != set(parts[0].columns):
+        if part.delimiter and set(part.columns) != set(parts[0].columns):
             raise InputError(f"{part.name} and {parts[0].name} are one split, but their columns differ. Match them.")
-    columns = {key: [cell for part in parts for cell in part.values(key)] for key in parts[0].columns}
+    # As within one JSON file, a key that some rows lack is None there.
+    columns: dict[str, Any] = {key: [] for part in parts for key in part.columns}
+    for key, cells in columns.items():
+        for part in parts:
+            cells += part.values(key) if key in part.columns else [None] * len(part)
     origins = [(part.place, row) for part in parts for row in range(len(part))]
     notes = [note for part in parts for note in part.notes]
     return Table(name, columns, lambda row: origins[row][0](origins[row][1]), notes, parts[0].delimiter)

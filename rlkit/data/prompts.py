@@ -1,5 +1,6 @@
 """From settings to training and held-out prompts."""
 
+import json
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,15 +10,15 @@ from random import Random
 from datasets import Dataset
 
 from rlkit.data.chat import Text, split_reply
-from rlkit.data.rows import Rows, header_names, make_rows, report
+from rlkit.data.rows import Rows, Use, header_names, make_rows, mixed, report
 from rlkit.data.settings import DataSettings
 from rlkit.data.sources import read_tables
 from rlkit.data.tasks import TRAIN_ROWS
 from rlkit.errors import InputError
 
-__all__ = ["Prompts", "Text", "load_prompts"]
+__all__ = ["Prompts", "Text", "Use", "load_prompts"]
 
-LengthCheck = Callable[[list[Text]], list[bool]]
+LengthCheck = Callable[..., list[bool]]  # of prompts, and of their `tools` if the data has that column
 LENGTH_BATCH = 1000
 
 
@@ -31,11 +32,14 @@ class Prompts:
     notes: list[str]  # One line each, for the user.
     overlap: int  # Held-out rows left out because training has their prompt.
     too_long: int  # Rows left out for their length, on both sides.
-    doubts: list[str]  # Those of the notes that suggest a wrong reward.
 
 
 def load_prompts(
-    settings: DataSettings, too_long: LengthCheck | None = None, continued: bool = False, blank: Text | None = None
+    settings: DataSettings,
+    too_long: LengthCheck | None = None,
+    continued: bool = False,
+    blank: Text | None = None,
+    use: Use | None = None,
 ) -> Prompts:
     """Read the data. `too_long` marks, a batch at a time, the prompts that the model cannot take.
 
@@ -43,14 +47,15 @@ def load_prompts(
     gives its `blank` prompt. Its `reset` reads a whole row, so there all columns tell one problem from another.
     """
     settings.check()
+    use = use or Use()
     notes: list[str] = []
     train_table, heldout_table = read_tables(settings, header_names(settings))
-    train = make_rows(train_table, settings, notes, continued, blank)
+    train = make_rows(train_table, settings, notes, continued, blank, use)
     identities = _by_prompt if blank is None else _by_all_columns
     held = train.only([])
     if heldout_table is not None:
-        held = make_rows(heldout_table, settings, notes, continued, blank)
-        _check_alike(train, held)
+        held = make_rows(heldout_table, settings, notes, continued, blank, use)
+        _check_alike(train, held, use)
     elif settings.test_split_size is not None:
         train, held = _split(train, settings.test_split_size, train.kept if settings.legacy_data else identities(train))
     if settings.max_eval_samples == 0:
@@ -75,8 +80,7 @@ def load_prompts(
         held.only(sorted(rows)).dataset() if rows else None for rows in (order[:size], order[size:][:size])
     )
     left_out = before - len(train.kept) - len(held.kept)
-    doubts = list(dict.fromkeys(train.doubts + held.doubts))
-    return Prompts(train.dataset(), heldout, spare, list(dict.fromkeys(notes)), overlap, left_out, doubts)
+    return Prompts(train.dataset(), heldout, spare, list(dict.fromkeys(notes)), overlap, left_out)
 
 
 def blank_prompt(as_chat: bool, system: str | None = None) -> Text:
@@ -87,7 +91,9 @@ def blank_prompt(as_chat: bool, system: str | None = None) -> Text:
 
 def blank_prompts(settings: DataSettings, prompt: Text) -> Prompts:
     """For an environment that makes up its own problems. The rows differ only in their number, `episode`."""
-    idle = [key for key in ("eval_dataset_name", "test_split_size", "prompt_template") if getattr(settings, key)]
+    keys = ["eval_dataset_name", "test_split_size", "prompt_template"]
+    keys += [] if settings.legacy_data else ["dataset_train_split", "dataset_test_split"]
+    idle = [key for key in keys if getattr(settings, key) not in (getattr(DataSettings, key), "")]
     if idle:
         raise InputError(f"`{idle[0]}` needs `dataset_name` or `task`. Without them the environment makes the prompts.")
 
@@ -96,7 +102,7 @@ def blank_prompts(settings: DataSettings, prompt: Text) -> Prompts:
         return Dataset.from_dict({"prompt": [prompt] * count, "episode": numbers}) if count else None
 
     size = settings.max_eval_samples
-    return Prompts(rows(0, TRAIN_ROWS), rows(TRAIN_ROWS, size), rows(TRAIN_ROWS + size, size), [], 0, 0, [])
+    return Prompts(rows(0, TRAIN_ROWS), rows(TRAIN_ROWS, size), rows(TRAIN_ROWS + size, size), [], 0, 0)
 
 
 def _shuffled(rows: list[int]) -> list[int]:
@@ -123,12 +129,11 @@ def _split(rows: Rows, size: float, identities: Iterable[Hashable]) -> tuple[Row
     return rows.only(train), rows.only(held)
 
 
-def _check_alike(train: Rows, held: Rows) -> None:
+def _check_alike(train: Rows, held: Rows, use: Use) -> None:
     if train.is_chat != held.is_chat:
         chat, text = (train, held) if train.is_chat else (held, train)
-        raise InputError(
-            f"{chat.table.name} has chat prompts, but {text.table.name} has text. Set `use_chat_template: true`."
-        )
+        cause = mixed(text.prompts[text.kept[0]], chat.prompts[chat.kept[0]], use)
+        raise InputError(f"{chat.table.name} has chat prompts, but {text.table.name} has text: {cause}")
     if train.solutions is not None and held.solutions is None:
         raise InputError(
             f"{train.table.name} has answers, but {held.table.name} has no answer column. "
@@ -148,7 +153,7 @@ def _by_prompt(rows: Rows) -> Iterator[Hashable]:
 
 
 def _by_all_columns(rows: Rows) -> Iterator[Hashable]:
-    return ((_identity(row.pop("prompt")), repr(sorted(row.items()))) for row in rows.dataset())
+    return ((_identity(row.pop("prompt")), json.dumps(row, sort_keys=True, default=repr)) for row in rows.dataset())
 
 
 def _unseen(
@@ -175,9 +180,10 @@ def _unseen(
 def _fitting(rows: Rows, too_long: LengthCheck, notes: list[str]) -> Rows:
     fitting: list[int] = []
     long: list[int] = []
+    columns = [rows.prompts, *([rows.table.values(rows.others["tools"])] if "tools" in rows.others else [])]
     for start in range(0, len(rows.kept), LENGTH_BATCH):
         batch = rows.kept[start : start + LENGTH_BATCH]
-        for row, is_long in zip(batch, too_long([rows.prompts[row] for row in batch]), strict=True):
+        for row, is_long in zip(batch, too_long(*([cells[row] for row in batch] for cells in columns)), strict=True):
             (long if is_long else fitting).append(row)
     if long:
         notes.append(report(rows.table, "Left out {} with a prompt too long for the model", long))

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,10 +11,10 @@ from datasets import Dataset
 
 from rlkit.data import columns
 from rlkit.data.chat import Text, is_message, read_prompt, split_reply
-from rlkit.data.choices import doubt_choices
-from rlkit.data.commas import INNER_COMMA, doubt_commas, with_points
+from rlkit.data.choices import refuse_hidden_options, refuse_positions
+from rlkit.data.commas import refuse_doubtful_commas, with_points
 from rlkit.data.settings import AUTO, DataSettings
-from rlkit.data.table import Table, as_dataset, as_text, fold
+from rlkit.data.table import Table, as_arrow, as_dataset, as_text, fold, without_nulls
 from rlkit.data.template import Template
 from rlkit.errors import InputError, nearest
 
@@ -23,8 +24,16 @@ EMPTY_PLACEHOLDER = "`prompt_template` was filled with an empty cell in {}"
 REPLY_REMOVED = "removed the final assistant turn from {}"
 NO_REPLY = "`continue_final_message` finds no final assistant turn in {}, so a new turn starts there"
 SYSTEM_REPLACED = "`system_prompt` replaces the system message of {}"
-COMMA_KEPT = "`dataset_decimal_comma` leaves the commas in {} whose answer is not one number"
 WRITTEN_LIST = re.compile(r"""\[(?:'[^']*'|"[^"]*")\]""")
+
+
+@dataclass(frozen=True)
+class Use:
+    """What the model and the rewards of a run mean for its rows."""
+
+    chat_model: bool = False  # Text is sent as a user message, unless the settings say otherwise.
+    is_templated: Callable[[str], bool] = lambda text: False  # Whether a text has been through the chat template.
+    json_answers: bool = False  # An answer is a JSON value, and may be a list or an object.
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,6 @@ class Rows:
     solutions: list[str] | None
     others: dict[str, str]
     kept: list[int]
-    doubts: list[str]
 
     @property
     def is_chat(self) -> bool:
@@ -46,13 +54,19 @@ class Rows:
         return replace(self, kept=kept)
 
     def dataset(self) -> Dataset:
-        data = {"prompt": pa.array([self.prompts[row] for row in self.kept])}
+        data = {"prompt": _prompt_array([self.prompts[row] for row in self.kept])}
         if self.solutions is not None:
             data["solution"] = pa.array([self.solutions[row] for row in self.kept])
         for passed, name in self.others.items():
             column = self.table.arrow(name)
             data[passed] = column if len(self.kept) == len(column) else _take(column, self.kept)
         return as_dataset(data)
+
+
+def _prompt_array(prompts: list[Text]) -> pa.Array | pa.ChunkedArray:
+    """Arrow's own types are quicker to read, but would give every message the keys of all the others."""
+    plain = all(isinstance(prompt, str) or all(len(message) == 2 for message in prompt) for prompt in prompts)
+    return pa.array(prompts) if plain else as_arrow(prompts)
 
 
 def _take(column: pa.Array | pa.ChunkedArray, rows: list[int]) -> pa.ChunkedArray:
@@ -81,7 +95,7 @@ def header_names(settings: DataSettings) -> set[str]:
 
 
 def make_rows(
-    table: Table, settings: DataSettings, notes: list[str], continued: bool = False, blank: Text | None = None
+    table: Table, settings: DataSettings, notes: list[str], continued: bool, blank: Text | None, use: Use
 ) -> Rows:
     """The table's usable rows, of which there is at least one. What was guessed or left out goes into `notes`.
 
@@ -104,11 +118,11 @@ def make_rows(
             "is the answer. Remove it from `chat_template_kwargs`, or set another `dataset_answer_column`."
         )
     placed = {name: _placeholder_column(table, name) for name in template.names if name != "prompt"}
-    if answer_column in placed.values():
-        notes.append(f"`prompt_template` shows the model the answer column, `{answer_column}`.")
+    if answer_column and not settings.allows("shown_answer"):
+        _refuse_shown_answer(answer_column, placed.values())
     values = {name: table.values(column) for name, column in placed.items()}
     cells = table.values(prompt_column) if prompt_column else [None] * len(table)
-    answers = _answers(table, answer_column, settings, notes) if answer_column else None
+    answers = _answers(table, answer_column, settings, use.json_answers, notes) if answer_column else None
 
     prompts: list[Text] = []
     kept = []
@@ -119,7 +133,8 @@ def make_rows(
             texts = {name: as_text(column[row]) for name, column in values.items()}
             if not all(texts.values()):
                 happened.append(EMPTY_PLACEHOLDER)
-            prompt = _prompt(read_prompt(cell, settings.legacy_data), texts, template, settings, continued, happened)
+            source = read_prompt(cell, settings.legacy_data, settings.dataset_plain_messages)
+            prompt = _prompt(source, texts, template, settings, continued, use, happened)
         except InputError as error:
             raise InputError(f"{table.place(row)}: {error}") from None
         prompts.append(blank or "" if is_blank else prompt)
@@ -130,7 +145,7 @@ def make_rows(
         else:
             kept.append(row)
             if type(prompts[row]) is not type(prompts[kept[0]]):
-                raise InputError(f"{table.place(row)}: text and chat prompts are mixed. Set `use_chat_template: true`.")
+                raise InputError(f"{table.place(row)}: {mixed(prompts[row], prompts[kept[0]], use)}")
         for event in happened:
             events[event].append(row)
 
@@ -142,11 +157,33 @@ def make_rows(
         )
     notes.extend(text[0].upper() + text[1:] for text in reports)
     others = columns.other_columns(table, (prompt_column, answer_column), answers is not None, notes)
-    doubts = doubt_choices(table, prompts, answers or [], prompt_column, placed.values())
-    if answers and settings.dataset_decimal_comma is None and not settings.legacy_data:
-        doubts += doubt_commas(table, answers)
-    notes.extend(doubts)
-    return Rows(table, prompts, answers, others, kept, doubts)
+    if blank is None:  # An environment may show the options itself.
+        if not settings.allows("hidden_options"):
+            refuse_hidden_options(table, prompts, answers or [], prompt_column, placed.values())
+        if answers and not settings.allows("option_positions"):
+            refuse_positions(table, prompts, answers, prompt_column)
+    if answers and settings.dataset_decimal_comma is None and not settings.legacy_data and not use.json_answers:
+        refuse_doubtful_commas(table, answers)
+    return Rows(table, prompts, answers, others, kept)
+
+
+def mixed(first: Text, second: Text, use: Use) -> str:
+    """What to say where one of two prompts is text and the other a chat."""
+    if use.is_templated(first if isinstance(first, str) else str(second)):
+        return (
+            "some prompts have been through the chat template already, and others have not. Take the template's "
+            "tokens out of them, or send all as they are with `use_chat_template: false`."
+        )
+    return "text and chat prompts are mixed. Set `use_chat_template: true`."
+
+
+def _refuse_shown_answer(answer_column: str, placed: Collection[str]) -> None:
+    for name in placed:
+        if name in (answer_column, answer_column.rpartition(".")[0]) or fold(name) == "solution":
+            raise InputError(
+                f"`{{{name}}}` in `prompt_template` shows the model the answer. Write `{{{{{name}}}}}` to keep it as "
+                "text, or set `dataset_allow: [shown_answer]` if the model is meant to see it."
+            )
 
 
 def _template(settings: DataSettings) -> Template:
@@ -201,6 +238,7 @@ def _prompt(
     template: Template,
     settings: DataSettings,
     continued: bool,
+    use: Use,
     happened: list[str],
 ) -> Text:
     """What the policy is given for one row; empty if the row asks nothing."""
@@ -209,7 +247,15 @@ def _prompt(
         if not asked.strip():
             return ""
         text = template.fill({**texts, "prompt": source}) if settings.prompt_template else source
-        if not settings.use_chat_template and not settings.system_prompt:
+        as_chat = use.chat_model if settings.use_chat_template is None else settings.use_chat_template
+        if not as_chat and not settings.system_prompt:
+            return text
+        if not settings.allows("double_template") and (use.is_templated(text) or use.is_templated(source)):
+            if settings.system_prompt:
+                raise InputError(
+                    "the prompt has been through the chat template already, so `system_prompt` cannot be added. "
+                    "Remove that key, or take the template's tokens out of the prompts."
+                )
             return text
         messages = [{"role": "user", "content": text}]
     else:
@@ -232,8 +278,11 @@ def _prompt(
     return messages
 
 
-def _answers(table: Table, name: str, settings: DataSettings, notes: list[str]) -> list[str]:
-    cells, answers, unconverted = table.values(name), [], []
+def _answers(table: Table, name: str, settings: DataSettings, as_json: bool, notes: list[str]) -> list[str]:
+    cells, answers = table.values(name), []
+    if as_json:
+        _refuse_filled_objects(table, name)
+        return [_solution(cell, False) if _is_chat(cell) else as_text(cell) for cell in cells]
     # A table can hold a list only as text. Unless every row has one, the brackets are part of the answer.
     if table.delimiter and not settings.legacy_data and any(cells) and all(map(_is_written_list, filter(None, cells))):
         notes.append(f"{table.name}: each cell of `{name}` is a list of one answer, so its brackets are left out.")
@@ -245,13 +294,25 @@ def _answers(table: Table, name: str, settings: DataSettings, notes: list[str]) 
             raise InputError(f"{table.place(row)}: {error}") from None
         # A number in a typed file has a decimal point, whatever the texts beside it have.
         if settings.dataset_decimal_comma and isinstance(columns.unwrapped(cell), str | list):
-            typed, answer = answer, with_points(answer)
-            if answer == typed and INNER_COMMA.search(answer):
-                unconverted.append(row)
+            answer = with_points(answer)
         answers.append(answer)
-    if unconverted:
-        notes.append(f"{report(table, COMMA_KEPT, unconverted)} Write any decimals there with a point.")
     return answers
+
+
+def _refuse_filled_objects(table: Table, name: str) -> None:
+    """A typed column gives each object the keys of all the others, as nulls, which cannot be told from real ones."""
+    column = table.columns.get(name, table.columns.get(name.rpartition(".")[0]))
+    if isinstance(column, pa.ChunkedArray) and "struct<" in str(column.type):
+        for row, cell in enumerate(table.values(name)):
+            if not _is_chat(cell) and without_nulls(cell) != cell:
+                raise InputError(
+                    f"{table.place(row)}: the answer has null fields, which Parquet and Arrow also make of absent "
+                    f"ones. Store `{name}` as JSON text, or the rows as JSON Lines."
+                )
+
+
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and all(is_message(item) and "content" in item for item in cell)
 
 
 def _is_written_list(cell: Any) -> bool:
@@ -263,7 +324,8 @@ def _solution(cell: Any, legacy: bool) -> str:
     if isinstance(cell, dict | bytes) or (isinstance(cell, list) and not all(map(is_message, cell))):
         raise InputError(
             f"the answer is {as_text(cell)[:60]}, not one text or number. Point `dataset_answer_column` at another "
-            "column or a field (`column.field`), or set it to null to pass the column to your reward function as it is."
+            "column or a field (`column.field`), use the reward `json_match`, or set the key to null to pass the "
+            "column to your reward function as it is."
         )
     answer = read_prompt(cell, legacy)
     return answer if isinstance(answer, str) else split_reply(answer)[1]

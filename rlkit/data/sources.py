@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 from random import Random
 
-from rlkit.data.files import read_file
-from rlkit.data.hub import SplitSet
+from rlkit.data.files import Reading, read_file
+from rlkit.data.hub import SplitSet, slice_of
 from rlkit.data.settings import DataSettings
 from rlkit.data.table import Table
 from rlkit.data.tasks import Problem, generate
@@ -23,37 +23,67 @@ def read_tables(settings: DataSettings, expected: Collection[str]) -> tuple[Tabl
     name, config, test_split = settings.dataset_name or "", settings.dataset_config, settings.dataset_test_split
     scored = settings.max_eval_samples > 0
     own_heldout = scored and not settings.eval_dataset_name and settings.test_split_size is None
+    named_heldout = own_heldout and test_split != DataSettings.dataset_test_split
     heldout = None
-    if generated := gym_for(settings.task, settings.task_kwargs):
-        train, unseen_table = _gym_tables(generated, settings.task or "")
-        heldout = unseen_table if own_heldout else None
-    elif settings.task:
-        problems, unseen = generate(settings.task)
-        train = _task_table(settings.task, problems)
-        heldout = _task_table(settings.task, unseen) if own_heldout else None
+    if settings.task:
+        splits = dict(zip(("train", "test"), _task_tables(settings.task, settings.task_kwargs), strict=True))
+        train = _chosen(splits, settings, "dataset_train_split")
+        heldout = _chosen(splits, settings, "dataset_test_split") if own_heldout else None
     elif path := _local_file(name, "dataset_name"):
-        train = read_file(path, expected)
-        if settings.dataset_train_split != DataSettings.dataset_train_split:
-            train.notes.append(f"{path}: a file has no splits, so `dataset_train_split` is unused and all rows count.")
+        splits = _file_splits(path, "train", _reading(settings, expected, "dataset_encoding"))
+        train = _chosen(splits, settings, "dataset_train_split")
+        if named_heldout and not settings.legacy_data:
+            heldout = _chosen(splits, settings, "dataset_test_split")
     else:
-        source = SplitSet(name, config)
-        train = source.read(settings.dataset_train_split, "dataset_train_split", expected)
-        if own_heldout and (test_split in source.splits or test_split != DataSettings.dataset_test_split):
-            heldout = source.read(test_split, "dataset_test_split", expected)
+        source = SplitSet(name, config, _reading(settings, expected, "dataset_encoding"))
+        train = source.read(settings.dataset_train_split, "dataset_train_split")
+        if named_heldout or (own_heldout and test_split in source.splits):
+            heldout = source.read(test_split, "dataset_test_split")
         if settings.eval_dataset_name != name:
             config = None  # It belongs to the training set.
     if scored and settings.eval_dataset_name:
-        heldout = _read_eval(settings.eval_dataset_name, config, test_split, expected)
+        reading = _reading(settings, expected, "eval_dataset_encoding")
+        heldout = _read_eval(settings.eval_dataset_name, config, settings, reading)
     return train, heldout
 
 
-def _read_eval(name: str, config: str | None, split: str, expected: Collection[str]) -> Table:
+def _reading(settings: DataSettings, expected: Collection[str], encoding_key: str) -> Reading:
+    infer_types = settings.dataset_infer_types or settings.legacy_data
+    return Reading(expected, getattr(settings, encoding_key), encoding_key, settings.allows("total_row"), infer_types)
+
+
+def _read_eval(name: str, config: str | None, settings: DataSettings, reading: Reading) -> Table:
     if path := _local_file(name, "eval_dataset_name"):
-        return read_file(path, expected)
-    source = SplitSet(name, config)
-    if len(source.splits) == 1 and split == DataSettings.dataset_test_split:
-        (split,) = source.splits
-    return source.read(split, "dataset_test_split", expected)
+        return _chosen(_file_splits(path, "test", reading), settings, "dataset_test_split")
+    source, split = SplitSet(name, config, reading), settings.dataset_test_split
+    base, bracket, span = split.partition("[")
+    if len(source.splits) == 1 and base == DataSettings.dataset_test_split:
+        split = next(iter(source.splits)) + bracket + span
+    return source.read(split, "dataset_test_split")
+
+
+def _file_splits(path: Path, role: str, reading: Reading) -> dict[str, Table]:
+    """A file is one split. That goes by its role, and by a word of its name, as `validation` for validation.csv."""
+    return dict.fromkeys([role, *re.findall(r"\w+", path.name.partition(".")[0])], read_file(path, reading))
+
+
+def _chosen(splits: dict[str, Table], settings: DataSettings, key: str) -> Table:
+    """The rows of a file or a task that the split in `key` asks for."""
+    split = getattr(DataSettings if settings.legacy_data else settings, key)
+    if (base := split.partition("[")[0]) not in splits:
+        role, table = next(iter(splits.items()))
+        fix = f"Remove the key, or write a slice such as `{role}[:100]`."
+        if key == "dataset_test_split" and "test" not in splits:
+            fix = "Name the held-out file in `eval_dataset_name`, or write a slice such as `train[-100:]`."
+        raise InputError(f"`{key}: {split}`: {table.name} has no split `{base}`. {fix}")
+    return slice_of(splits[base], split, key)
+
+
+def _task_tables(task: str, options: dict | None) -> tuple[Table, Table]:
+    if generated := gym_for(task, options):
+        return _gym_tables(generated, task)
+    problems, unseen = generate(task)
+    return _task_table(task, problems), _task_table(task, unseen)
 
 
 def _task_table(task: str, problems: list[Problem]) -> Table:

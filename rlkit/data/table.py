@@ -3,14 +3,12 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 from uuid import uuid4
 
 import pyarrow as pa
-from datasets import Dataset, Json
-
-from rlkit.errors import InputError
+from datasets import Dataset, DatasetInfo, Features, Json, LargeList, List
 
 
 class WrittenFloat(float):
@@ -43,9 +41,36 @@ def fold(name: str) -> str:
     return "_".join(name.casefold().replace("_", " ").split())
 
 
+class ExactJson(Json):
+    """`datasets` decodes JSON with ujson, which reads 0.3 as 0.30000000000000004 and refuses large integers."""
+
+    def decode_example(self, example_data: str | None, token_per_repo_id: Any = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+
+def _exact(feature: Any) -> Any:
+    if isinstance(feature, dict):
+        return {name: _exact(inner) for name, inner in feature.items()}
+    if isinstance(feature, List | LargeList):
+        return replace(feature, feature=_exact(feature.feature))
+    return ExactJson() if isinstance(feature, Json) else feature
+
+
 def as_dataset(columns: dict[str, Any]) -> Dataset:
-    """Wrap Arrow columns. The given fingerprint spares `datasets` from hashing every row."""
-    return Dataset(pa.table(columns), fingerprint=uuid4().hex)
+    """Wrap Arrow columns. Read rows by index or by iterating: `Dataset.to_list` goes back to ujson."""
+    rows = pa.table(columns)
+    info = DatasetInfo(features=Features(_exact(Features.from_arrow_schema(rows.schema))))
+    return Dataset(rows, info, fingerprint=uuid4().hex)  # A given fingerprint spares hashing every row.
+
+
+def as_arrow(cells: list[Any]) -> pa.Array | pa.ChunkedArray:
+    """Arrow needs one type for a column and would convert the rest, so anything but plain cells is kept as JSON."""
+    kinds = {float if kind is WrittenFloat else kind for kind in set(map(type, cells))} - {type(None)}
+    if len(kinds) <= 1 and not kinds & {list, dict}:
+        with suppress(OverflowError, pa.ArrowInvalid):  # an integer of over 64 bits
+            return pa.array(cells)
+    texts = [None if cell is None else json.dumps(cell, ensure_ascii=False, default=str) for cell in cells]
+    return pa.json_().wrap_array(pa.array(texts, pa.string()))
 
 
 @dataclass(frozen=True)
@@ -60,7 +85,8 @@ class Table:
 
     @classmethod
     def from_arrow(cls, name: str, rows: pa.Table) -> Self:
-        return cls(name, dict(zip(rows.column_names, rows.columns, strict=True)), lambda i: f"{name}, row {i + 1}")
+        columns = {key: _column(key, rows[key]) for key in rows.column_names}
+        return cls(name, columns, lambda row: f"{name}, row {row + 1}")
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), []))
@@ -89,30 +115,26 @@ class Table:
         return [f"{name}.{key}" for key in keys]
 
     def arrow(self, name: str) -> pa.Array | pa.ChunkedArray:
-        """A column in Arrow, which needs one type: where numbers and strings mix, all become text as typed."""
         column = self.columns[name]
-        if not isinstance(column, list):
-            return column
-        kinds = set(map(type, column)) - {type(None)}
-        if kinds & {list, dict}:
-            return self._nested(name, column)
-        if len(kinds) <= 1 or kinds <= {int, float, WrittenFloat}:
-            with suppress(OverflowError, pa.ArrowInvalid):  # An integer too large for Arrow becomes text.
-                return pa.array(column)
-        return pa.array([None if cell is None else as_text(cell) for cell in column])
+        return as_arrow(column) if isinstance(column, list) else column
 
-    def _nested(self, name: str, column: list[Any]) -> pa.Array:
-        """Lists and objects in Arrow's own types if those give them back unchanged, or else as JSON."""
-        with suppress(OverflowError, pa.ArrowException):
-            # A struct holds every key for every row, which is quadratic when rows have keys of their own.
-            if len(str(pa.infer_type(column))) < 2000 and (array := pa.array(column)).to_pylist() == column:
-                return array
-        texts = [None if cell is None else json.dumps(cell) for cell in column]
-        for row, text in enumerate(texts):
-            try:
-                Json().decode_example(text or "null")
-            except ValueError as error:
-                raise InputError(
-                    f"{self.place(row)}: `{name}` holds a number too large to store. Put it in quotes."
-                ) from error
-        return pa.array(texts, pa.json_())
+    def sliced(self, start: int, end: int) -> Self:
+        columns = {name: cells[start:end] for name, cells in self.columns.items()}
+        return replace(self, columns=columns, place=lambda row: self.place(row + start))
+
+
+def _column(name: str, column: pa.ChunkedArray) -> list[Any] | pa.ChunkedArray:
+    """A typed column stays in Arrow, unless it would give objects other than those that were written."""
+    kind = str(column.type)
+    if "map<" in kind:  # which `datasets` does not know
+        return column.to_pylist(maps_as_pydicts="lossy")
+    if name == "tools" and "struct<" in kind:
+        # A struct gives every schema the parameters of all the others, as nulls, and a template would show them.
+        return [without_nulls(cell) for cell in as_dataset({name: column})[:][name]]
+    return column
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value

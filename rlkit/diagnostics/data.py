@@ -18,7 +18,7 @@ def _by_share(share: float) -> Status:
 
 def check_data(prompts: Prompts, checks_answers: bool, has_environment: bool = False) -> list[Finding]:
     """An environment adds to a prompt, so there one that repeats is no duplicate."""
-    train, findings = prompts.train, [Finding("warning", doubt) for doubt in prompts.doubts]
+    train, findings = prompts.train, []
     counts = Counter(
         text_of(prompt) for batch in train.select_columns("prompt").iter(1000) for prompt in batch["prompt"]
     )

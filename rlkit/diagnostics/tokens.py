@@ -7,6 +7,7 @@ from statistics import fmean
 from rlkit.diagnostics.findings import Finding, or_else
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.types import Group, trajectories_of
+from rlkit.runs.chat_format import is_chat_model
 
 # Below this share of completions, a special token is a stray sample and not the model's way to end.
 HABIT = 0.25
@@ -37,10 +38,9 @@ def check_tokens(groups: Sequence[Group], source: GroupSource, stop_ids: Sequenc
         findings.append(Finding("problem", f"{message} Take one out of `chat_template` or `prompt_template`."))
 
     bare = all(isinstance(group.prompt.text, str) for group in groups)
-    if tokenizer.chat_template and bare and not any(special.intersection(row.prompt_ids[1:]) for row in rows):
-        message = (
-            "This is a chat model, and it is given bare text. Unless you mean that, set `use_chat_template: true`."
-        )
+    bare = bare and not any(special.intersection(row.prompt_ids[1:]) for row in rows)
+    if bare and is_chat_model(source.tokenizer, stop_ids):
+        message = "This is a chat model, and it is given bare text. Unless you mean that, remove `use_chat_template`."
         findings.append(Finding("warning", message))
     ending = (
         "episodes end within their limit" if any(row.dialogue for row in rows) else "completions end with a stop token"

@@ -1,7 +1,9 @@
 """Check a recipe's models, data and rewards before any weights load, and then build its trainer."""
 
+import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -16,7 +18,7 @@ from trl import get_peft_config, get_quantization_config
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.validation import check_choice
-from rlkit.data.prompts import Prompts, Text, blank_prompt, blank_prompts, load_prompts
+from rlkit.data.prompts import Prompts, Text, Use, blank_prompt, blank_prompts, load_prompts
 from rlkit.errors import InputError, counted
 from rlkit.monitors.alarms import MONITORS
 from rlkit.rewards.calling import name_of
@@ -31,6 +33,7 @@ from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.turns import begin_episodes
 from rlkit.rollouts.types import Prompt
 from rlkit.runs import models
+from rlkit.runs.chat_format import use_of
 from rlkit.runs.recipe import Recipe, located
 from rlkit.secrets import reveal
 from rlkit.terminal import note
@@ -84,7 +87,8 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
             raise InputError("`stop_on_alarm` needs the monitors, and `monitors` is false.")
         limit = _prompt_limit(recipe, config)
 
-    prompts = _prompts(recipe, ChatTokenizer(tokenizer, reveal(args.chat_template_kwargs or {})), limit, environments)
+    chat = ChatTokenizer(tokenizer, reveal(args.chat_template_kwargs or {}))
+    prompts = _prompts(recipe, chat, use_of(recipe, config, chat), limit, environments)
     if recipe.data.eval_on_spare:
         if prompts.spare is None:
             most = len(prompts.heldout or [])
@@ -115,7 +119,7 @@ def first_prompts(prepared: Prepared, count: int) -> list[list[int]]:
     args, rows = prepared.recipe.args, prepared.prompts.train.take(min(count, len(prepared.prompts.train)))
     chat = ChatTokenizer(prepared.tokenizer, reveal(args.chat_template_kwargs or {}))
     if not prepared.environments:
-        return [ids.tolist() for ids in chat.encode(list(rows["prompt"]))]
+        return [_with_tools(chat, row.get("tools")).encode([row["prompt"]])[0].tolist() for row in rows]
     prompts = [Prompt(index, index, row) for index, row in enumerate(rows)]
     return [e.prompt_ids.tolist() for e in begin_episodes(prompts, prepared.environments, chat, args, held_out=False)]
 
@@ -126,29 +130,39 @@ def _environments(recipe: Recipe) -> Environments | None:
     return Environments.of(tools, run.environment and import_named(run.environment, "Environment", folders))
 
 
-def _prompts(recipe: Recipe, chat: ChatTokenizer, limit: float, environments: Environments | None) -> Prompts:
+def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, environments: Environments | None) -> Prompts:
     data = recipe.data
     if environments and environments.all_tools:  # whose descriptions count toward the limit
         with located(recipe.name, recipe.places):
             check_tools(environments.all_tools, chat.processor, is_chat=data.use_chat_template is not False)
         chat, data = replace(chat, tools=environments.all_tools), replace(data, use_chat_template=True)
-    as_chat = chat.processor.chat_template if data.use_chat_template is None else data.use_chat_template
-    blank = blank_prompt(bool(as_chat), data.system_prompt)
+    by_default = bool(chat.processor.chat_template) if data.allows("bare_text") else use.chat_model
+    blank = blank_prompt(by_default if data.use_chat_template is None else data.use_chat_template, data.system_prompt)
     if not data.task and not data.dataset_name:
         with located(recipe.name, recipe.places):
             return blank_prompts(data, blank)
     continued = bool(chat.template_options.get("continue_final_message"))
     return load_prompts(
         data,
-        lambda batch: _too_long(batch, limit, chat, recipe),
+        lambda batch, tools=None: _too_long(batch, tools or [None] * len(batch), limit, chat, recipe),
         continued,
         blank if environments and environments.kinds else None,
+        use,
     )
 
 
-def _too_long(prompts: list[Text], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
+def _with_tools(chat: ChatTokenizer, cell: Any) -> ChatTokenizer:
+    """With the schemas in a row's `tools` column."""
+    if isinstance(cell, str):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    has_schemas = isinstance(cell, list) and all(isinstance(tool, dict) for tool in cell)
+    return replace(chat, tools=[*chat.tools, *cell]) if has_schemas else chat
+
+
+def _too_long(prompts: list[Text], tools: list[Any], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
     """Only the start of a very long text is tokenized, since that may already be far over the limit."""
-    texts, verdicts = dict(enumerate(_rendered(prompts, chat, recipe))), [False] * len(prompts)
+    texts, verdicts = dict(enumerate(_rendered(prompts, tools, chat, recipe))), [False] * len(prompts)
     size = 16 * limit + 1000
     while texts and limit < math.inf:
         starts = [text[: int(size)] for text in texts.values()]
@@ -161,7 +175,7 @@ def _too_long(prompts: list[Text], limit: float, chat: ChatTokenizer, recipe: Re
     return verdicts
 
 
-def _rendered(prompts: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[str]:
+def _rendered(prompts: list[Any], tools: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[str]:
     if isinstance(prompts[0], str):
         return prompts
     if not chat.processor.chat_template:
@@ -169,9 +183,11 @@ def _rendered(prompts: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[s
             f"{recipe.name}: the prompts are chat messages, and `{recipe.model.model_name_or_path}` has no chat "
             "template. Use text prompts without `system_prompt` and `use_chat_template`, or set `chat_template`."
         )
-    batches = groupby(prompts, lambda messages: messages[-1]["role"])
+    texts = []
     with located(recipe.name, {}):
-        return [text for _, batch in batches for text in chat.apply_template(list(batch), tokenize=False)]
+        for (_, cell), batch in groupby(zip(prompts, tools, strict=True), lambda row: (row[0][-1]["role"], row[1])):
+            texts += _with_tools(chat, cell).apply_template([messages for messages, _ in batch], tokenize=False)
+    return texts
 
 
 def _prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:

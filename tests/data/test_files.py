@@ -39,7 +39,7 @@ def archive(member):
 
 CSV = table()
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 SAME = {
     "crlf": ("a.csv", CSV.replace("\n", "\r\n")),
     "cr": ("a.csv", CSV.replace("\n", "\r")),
@@ -86,12 +86,32 @@ def test_an_untidy_file_gives_the_rows_of_a_clean_one(load, case):
 def test_encodings(load, text, encoding):
     prompts = load(text.encode(encoding))
     assert list(prompts.train) == ROWS
-    assert any("Windows-1252" in note for note in prompts.notes) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(
     ("prompt", "encoding"),
-    [("Да", "utf-8"), ("a\u200bb\xa0c", "utf-8-sig"), ("½ + ¼ ± ¾", "cp1252"), ("+-*/<>=!?", "utf-16-be")],
+    [("Ile kosztuje pięć jabłek?", "cp1250"), ("½ café", "cp1252"), ("Kaç ağaç?", "cp1254"), ("何個?", "shift_jis")],
+)
+def test_a_code_page_is_named_and_never_guessed(load, refusal, write, prompt, encoding):
+    content = f"prompt\na\n{prompt}\n".encode(encoding)
+    message = refusal(content)
+    assert "line 3: not valid UTF-8. Save the file as UTF-8" in message and "`dataset_encoding`" in message
+    both = load(content, dataset_encoding=encoding, eval_dataset_name=write("prompt\nné\n", "held.csv"))
+    assert (both.train["prompt"], both.heldout["prompt"]) == (["a", prompt], ["né"])
+
+    held = write(content, "held.csv")
+    assert "`eval_dataset_encoding`" in refusal("prompt\nb\n", eval_dataset_name=held, dataset_encoding=encoding)
+    assert load("prompt\na\n", eval_dataset_name=held, eval_dataset_encoding=encoding).heldout["prompt"] == [prompt]
+
+
+@pytest.mark.parametrize("encoding", ["polish", "base64"])
+def test_an_unknown_encoding_is_named(refusal, encoding):
+    assert f"`dataset_encoding: {encoding}` is no encoding" in refusal(CSV, dataset_encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [("Да", "utf-8"), ("a\u200bb\xa0c", "utf-8-sig"), ("½ + ¼ ± ¾", "utf-8"), ("+-*/<>=!?", "utf-16-be")],
 )
 def test_a_short_file_of_unusual_characters_keeps_them(load, prompt, encoding):
     assert load(f"prompt\tsolution\r\n{prompt}\t0\r\n".encode(encoding)).train["prompt"] == [prompt]
@@ -125,6 +145,28 @@ def test_one_column_keeps_semicolons_and_line_separators(load):
     assert load("prompt\na; b\nc\u2028d\x0ce\n").train["prompt"] == ["a; b", "c\u2028d\x0ce"]
 
 
+@pytest.mark.parametrize("footer", ["Total,9", "TOTAL:,", "Grand total,=SUM(B2:B3)", "Sum,9\nAverage,4.5", "Summe,9"])
+def test_closing_rows_of_totals_are_left_out_and_named(load, footer):
+    content = f"prompt,solution\n2+2?,4\n2+3?,5\n{footer}\n"
+    prompts = load(content)
+    assert prompts.train["prompt"] == ["2+2?", "2+3?"] and "line 4: left out a row of totals" in prompts.notes[0]
+    assert len(load(content.replace(",\n", ",9\n"), dataset_allow=["total_row"]).train) > 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "prompt,solution\na,1\nTotal of 4 and 5?,9\n",
+        "prompt,solution\na,1\nTotal of 45,9\n",
+        "prompt,solution\nchat,cat\ntotal,whole\n",
+        "kind,prompt,solution\nmean,1 3,2\nsum,1 3 5,9\n",
+        "prompt,solution\n1+2,plus\n1+3,sum\n",
+    ],
+)
+def test_a_prompt_about_a_total_stays(load, content):
+    assert len(load(content).train) == 2
+
+
 def test_a_pandas_index_is_a_column(load):
     assert load(",prompt\n0,a\n").train[0] == {"prompt": "a", "column_1": "0"}
 
@@ -140,7 +182,8 @@ def test_cells_stay_text(load):
 def test_json_numbers_keep_their_spelling_among_strings(load):
     cells = ['"007"', "1.50", "2", '"NA"', "1e3", "true", "123456789012345678901234567890"]
     train = load("".join(f'{{"prompt": "q", "solution": {cell}, "other": {cell}}}\n' for cell in cells)).train
-    assert train["solution"] == train["other"] == [cell.strip('"') for cell in cells]
+    assert train["solution"] == [cell.strip('"') for cell in cells]
+    assert repr(list(train["other"])) == repr([json.loads(cell) for cell in cells])
 
 
 def test_other_json_columns_keep_their_types_and_shapes(load):
@@ -184,7 +227,6 @@ BROKEN = {
     "row in a one-line array": ('[{"prompt": "a"}, {"prompt": {}}]', "line 1, row 2"),
     "wrapped array": (json.dumps({"data": ROWS}), "rows under `data`"),
     "half an emoji": (GOOD + '{"prompt": "\\ud83d"}', "line 2: a `\\ud...` escape"),
-    "huge nested integer": ('{"prompt": "a", "x": [1' + "0" * 30 + "]}", "line 1: `x` holds a number too large"),
     "mixed encodings": ("prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: not valid UTF-8"),
     "cyrillic code page": ("prompt\nСколько?\n".encode("cp1251"), "line 2: not valid UTF-8"),
     "cut utf-8": ("prompt\nДа\né".encode()[:-1], "line 3: not valid UTF-8."),

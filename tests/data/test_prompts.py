@@ -79,6 +79,24 @@ def test_long_prompts_are_left_out_in_batches(load, write):
     assert "500 rows with a prompt too long" in prompts.notes[0] and "line 1001" in prompts.notes[0]
 
 
+def test_a_file_is_sliced_like_a_split(load, write):
+    keys = {"dataset_train_split": "train[:4]", "eval_dataset_name": write(numbered(range(20, 28)), "dev.jsonl")}
+    for split in ("test[:2]", "test[:25%]", "dev[:2]"):
+        prompts = load(numbered(range(10)), dataset_test_split=split, **keys)
+        assert (prompts.train["n"], prompts.heldout["n"]) == ([0, 1, 2, 3], [20, 21])
+    whole = load(numbered(range(10)), dataset_test_split="test[:2]", legacy_data=True, **keys)
+    assert (len(whole.train), len(whole.heldout)) == (10, 8)
+
+    prompts = load(numbered(range(5)), dataset_train_split="train[:-2]", dataset_test_split="train[-2:]")
+    assert (prompts.train["n"], prompts.heldout["n"]) == ([0, 1, 2], [3, 4])
+
+
+def test_a_task_is_sliced_like_a_split():
+    whole = load_prompts(DataSettings(task="largest"))
+    part = load_prompts(DataSettings(task="largest", dataset_train_split="train[:4]", dataset_test_split="test[:2]"))
+    assert (part.train[:], len(part.heldout)) == (whole.train[:4], 2)
+
+
 def test_a_hub_recipe_runs_on_files(load, write):
     prompts = load(
         [{"question": "a", "answer": "so\n#### 1"}],
@@ -111,6 +129,11 @@ def test_heldout_rows_must_be_like_training_rows(refusal, write, row, cause):
         ({"max_eval_samples": -1}, "`max_eval_samples` is -1"),
         ({"system_prompt": "a", "use_chat_template": False}, "`system_prompt` needs the chat template"),
         *[({"test_split_size": size}, "`test_split_size` is") for size in (0, -1, 1.5, float("nan"), float("inf"))],
+        ({"dataset_train_split": "validation"}, "has no split `validation`"),
+        ({"dataset_train_split": "train[5:]"}, "takes none of the 3 rows"),
+        ({"dataset_test_split": "test[:2]"}, "Name the held-out file in `eval_dataset_name`"),
+        ({"dataset_test_split": "test[:2]", "test_split_size": 1}, "`dataset_test_split` both choose"),
+        ({"dataset_allow": ["total_rows"]}, "Did you mean `total_row`?"),
         ({"test_split_size": 3}, "holds out all 3 usable rows"),
         ({"test_split_size": 1, "eval_dataset_name": "a.csv"}, "both choose the held-out rows"),
         ({"eval_dataset_name": "absent.csv"}, "`eval_dataset_name`: there is no file absent.csv"),

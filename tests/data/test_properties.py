@@ -19,7 +19,7 @@ texts = st.text(letters, min_size=1, max_size=12).filter(str.strip)
 rows = st.lists(st.fixed_dictionaries({"prompt": texts, "solution": texts, "tag": texts}), min_size=1, max_size=5)
 encodings = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 values = st.recursive(
-    st.none() | st.booleans() | st.integers(-(10**9), 10**9) | texts,
+    st.none() | st.booleans() | st.integers(-(10**30), 10**30) | st.floats(allow_nan=False) | texts,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner, max_size=3),
     max_leaves=6,
 )
@@ -46,10 +46,11 @@ def test_written_json_reads_back(load, rows, encoding, array, escaped, indent):
 
 
 @seeded
-@given(st.lists(st.lists(values, max_size=3), min_size=1, max_size=4))
-def test_nested_values_reach_rewards_unchanged(load, cells):
-    train = load([{"prompt": "q", "extra": cell} for cell in cells]).train
-    assert json.dumps([row["extra"] for row in train], sort_keys=True) == json.dumps(cells, sort_keys=True)
+@given(st.lists(values, min_size=2, max_size=5))
+def test_values_reach_rewards_unchanged(load, cells):
+    prompts = load([{"prompt": str(n), "extra": cell} for n, cell in enumerate(cells)], test_split_size=1)
+    rows = sorted([*prompts.train, *prompts.heldout], key=lambda row: row["prompt"])
+    assert repr([row["extra"] for row in rows]) == repr(cells)
 
 
 @seeded

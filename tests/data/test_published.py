@@ -8,7 +8,6 @@ import pytest
 
 from rlkit.data.prompts import load_prompts
 from rlkit.data.settings import DataSettings
-from rlkit.diagnostics.data import check_data
 from rlkit.errors import InputError
 from tests.data.test_files import parquet
 
@@ -41,6 +40,44 @@ def test_the_bare_answer_is_the_gold(load, row, gold, said):
 def test_the_worked_solution_can_be_asked_for(load, keys):
     row = {"prompt": "q", "solution": WORKED, "answer": "204"}
     assert list(load([row], **keys).train) == [row]
+
+
+@pytest.mark.parametrize(
+    ("solutions", "answers"),
+    [
+        (["120", "45"], ["8", "9"]),
+        (["8", "9"], ["120", "45"]),
+        (["7", "6"], ["8", "9"]),
+        (["18", "19"], ["8", "9"]),
+        (["-8", "-9"], ["8", "9"]),
+        (["8", "9", "10"], ["8", "9", "1"]),
+        ([r"\frac{1}{2}", "3/4"], ["2", "3"]),
+        (["Paris", "Rome"], ["B", "C"]),
+        (["The answer is 120", "It is 45"], ["8", "9"]),
+        (["8 * 15 = 120 #### 120", r"9 * 5 = \boxed{45}"], ["8", "9"]),
+    ],
+)
+def test_two_columns_of_other_answers_are_refused(load, refusal, solutions, answers):
+    rows = [{"prompt": "q", "solution": a, "answer": b} for a, b in zip(solutions, answers, strict=True)]
+    assert all(name in refusal(rows) for name in ("`solution`", "`answer`", "`dataset_answer_column`"))
+    assert load(rows, dataset_answer_column="answer").train["solution"] == answers
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer"),
+    [
+        ("5 + 3 = 8.", "8"),
+        ("10-8=2, and 10-2=8", "8"),
+        ("#### 1,250", "1250"),
+        (r"So $m+n=\boxed{025}$.", "25"),
+        (r"Halve it: $\boxed{\dfrac{1}{2}}$", "1/2"),
+        ("She pays $8.00 in all", "8"),
+        ("8.0", "8"),
+        ("So the answer is (B).", "B"),
+    ],
+)
+def test_a_solution_beside_its_own_answer_loads(load, solution, answer):
+    assert load([{"prompt": "q", "solution": solution, "answer": answer}]).train["solution"] == [answer]
 
 
 def test_two_bare_answers_that_differ_are_refused(refusal):
@@ -91,6 +128,15 @@ def test_stored_runs_rely_on_this_split(load, period, legacy):
         ("prompt;answer\na;Half of 5 #### 2,5\n", 2, "2,5"),
         ("prompt\tanswer\na\t1.234,5\n", 2, "1.234,5"),
         ('prompt,answer\na,"0,125"\n', 2, "0,125"),
+        ("prompt;answer\na;x = 3,5\n", 2, "3,5"),
+        ("prompt\tanswer\na\t3,5\n", 2, "3,5"),
+        ('prompt,answer\na,"3,5"\n', 2, "3,5"),
+        ("prompt|answer\na|Es sind 3,5 m2 in 2 Tagen\n", 2, "3,5"),
+        ("prompt;answer\na;\\boxed{\\frac{3,5}{2}}\n", 2, "3,5"),
+        ('prompt,answer\na,"(1,5; 2)"\n', 2, "1,5"),
+        ([{"prompt": "a", "answer": "0,125"}], 1, "0,125"),
+        ([{"prompt": "a", "answer": "3,5 kg"}], 1, "3,5"),
+        ([{"prompt": "a", "answer": "3{,}5"}], 1, "3{,}5"),
     ],
 )
 def test_a_likely_decimal_comma_is_named(refusal, content, line, value):
@@ -99,17 +145,15 @@ def test_a_likely_decimal_comma_is_named(refusal, content, line, value):
 
 
 @pytest.mark.parametrize(
-    ("content", "warns"),
+    "content",
     [
-        ('prompt,answer\na,"2,5"\n', True),
-        ([{"prompt": "a", "answer": "0,125"}], True),
-        ([{"prompt": "a", "answer": "2,5"}], False),
-        ('prompt,answer\na,"1,250"\n', False),
-        ("prompt;answer\na;(2,5)\nb;2, 5\nc;1,2,3\n", False),
+        [{"prompt": "a", "answer": answer} for answer in ("2,5", "x = 1,2", "1,2i", "10{,}000", "1,250 eggs")],
+        'prompt,answer\na,"1,250"\nb,"1,250,000.50"\nc,"3,4 and 5 make #### 12"\n',
+        "prompt;answer\na;(2,5)\nb;2, 5\nc;1,2,3\nd;[0,1)\ne;\\{1,2\\}\nf;x_{1,2}\n",
     ],
 )
-def test_other_commas_load(load, content, warns):
-    assert any("`dataset_decimal_comma`" in note for note in load(content).notes) == warns
+def test_other_commas_load(load, content):
+    assert load(content).train["solution"] == load(content, dataset_decimal_comma=False).train["solution"]
 
 
 def test_the_key_settles_what_a_comma_means(load):
@@ -126,12 +170,13 @@ def test_the_key_leaves_typed_numbers_alone(load):
     assert load(rows, dataset_decimal_comma=True).train["solution"] == ["1.125", "3.142", "1125", "2.5"]
 
 
-def test_the_key_converts_a_dressed_number_and_counts_what_it_leaves(load):
+def test_the_key_converts_a_dressed_number_and_leaves_pairs(load):
     dressed = [r"\boxed{0,125}", r"1 of 8 is $\boxed{0,125}$.", "x = -2,5", "1,5 m2", "1,5 m^{3}", "#### 2,5"]
-    left = ["(2,5)", r"x = \{2,5\}", "2,5 or 3,5", "2{,}5"]
+    dressed += ["2,5 or 3,5", "(1,5; 2,5)"]
+    left = ["(2,5)", r"x = \{2,5\}", "1,2,3"]
     prompts = load([{"prompt": "q", "answer": answer} for answer in dressed + left], dataset_decimal_comma=True)
     assert prompts.train["solution"] == [answer.replace(",", ".") for answer in dressed] + left
-    assert any("leaves the commas in 4 rows" in note for note in prompts.notes)
+    assert load([{"prompt": "q", "answer": "2{,}5"}], dataset_decimal_comma=True).train["solution"] == ["2.5"]
 
 
 def test_nan_is_a_missing_number(load):
@@ -161,38 +206,63 @@ ANIMALS = ["a fox", "an owl", "the cod", "one bee"]
     [
         {"choices": ANIMALS},
         {"Options": str(ANIMALS)},
+        {"options": " | ".join(ANIMALS)},
+        {"options": dict(zip("ABCD", ANIMALS, strict=True))},
         {"choices": {"text": ANIMALS, "label": list("ABCD")}},
         dict(zip("ABCD", ANIMALS, strict=True)),
         {f"option_{letter}": text for letter, text in zip("abcd", ANIMALS, strict=True)},
     ],
 )
-def test_options_that_the_prompt_leaves_out_are_reported(load, options):
+def test_options_that_the_prompt_leaves_out_are_refused(load, refusal, options):
     row = {"question": "Which one swims?", "answer": "C", **options}
-    prompts = load([row])
-    (doubt,) = prompts.doubts
-    assert doubt in prompts.notes and f"leave out the options in `{next(iter(options))}`" in doubt
-    assert [finding.message for finding in check_data(prompts, checks_answers=False)] == [doubt]
+    message = refusal([row])
+    assert f"line 1: the prompt leaves out the options in `{next(iter(options))}`" in message
 
-    mended = load([row], prompt_template=json.loads(doubt.partition("prompt_template: ")[2].removesuffix("`.")))
-    assert not mended.doubts and "the cod" in mended.train[0]["prompt"]
-    inline = "Which one swims? A) a fox B) an owl C) the cod D) one bee"
-    assert not load([row | {"question": inline}], use_chat_template=True).doubts
+    mended = load([row], prompt_template=json.loads(message.partition("prompt_template: ")[2].removesuffix("`.")))
+    assert "the cod" in mended.train[0]["prompt"]
+    assert load([row], dataset_allow=["hidden_options"]).train["prompt"] == ["Which one swims?"]
+    inline = row | {"question": "Which one swims? A) a fox B) an owl C) the cod D) one bee"}
+    assert len(load([inline], use_chat_template=True).train) == 1
+    assert "line 1201: the prompt leaves out" in refusal([*[inline] * 1200, row])
 
 
-def test_options_beside_a_nested_question_are_reported(load):
+def test_options_beside_a_nested_question_are_refused(refusal):
     row = {"question": {"stem": "Which?", "choices": [{"text": "a cod", "label": "A"}]}, "answerKey": "A"}
-    assert "`question.choices`" in load([row], dataset_prompt_column="question.stem").doubts[0]
+    assert "`question.choices`" in refusal([row], dataset_prompt_column="question.stem")
 
 
-def test_operands_are_not_options(load):
-    assert not load("prompt,a,b,answer\nTwo and three?,2,3,5\n").doubts
+def test_operands_and_settings_are_not_options(load):
+    assert len(load("prompt,a,b,answer\nTwo and three?,2,3,5\n").train) == 1
+    assert len(load([{"prompt": "q", "options": {"strict": True, "unit": "kg"}, "answer": 1}]).train) == 1
 
 
-def test_answers_that_are_positions_are_reported(load):
-    keys = {"prompt_template": "{prompt} {choices}"}
-    (doubt,) = load([{"question": "Which?", "choices": ANIMALS, "answer": 2}], **keys).doubts
-    assert "positions in `choices`" in doubt
-    assert not load([{"question": "1+1?", "choices": [1, 2, 3], "answer": 2}], **keys).doubts
+def test_an_environment_may_show_the_options_itself(write):
+    settings = DataSettings(dataset_name=write([{"prompt": "Which?", "choices": ANIMALS, "answer": "C"}]))
+    assert load_prompts(settings, blank="").train["choices"] == [ANIMALS]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"choices": ANIMALS},
+        {"choices": json.dumps(ANIMALS)},
+        {"choices": "['a fox' 'an owl' 'the cod' 'one bee']"},
+        {"choices": {"text": ANIMALS, "label": list("ABCD")}},
+        dict(zip("ABCD", ANIMALS, strict=True)),
+        {f"choice{number}": text for number, text in enumerate(ANIMALS)},
+    ],
+)
+def test_answers_that_are_positions_are_refused(load, refusal, options):
+    row = {"question": "Which? A) a fox B) an owl C) the cod D) one bee", "answer": 2, **options}
+    assert f"are positions in `{next(iter(options))}`" in refusal([row])
+    assert load([row], dataset_allow=["option_positions"]).train["solution"] == ["2"]
+    numbered = row | {"question": "Which? 0. a fox 1. an owl 2. the cod 3. one bee"}
+    assert load([numbered]).train["solution"] == ["2"]
+
+
+def test_an_answer_that_is_one_of_the_options_is_no_position(load):
+    rows = [{"question": "1+1?", "choices": [1, 2, 3], "answer": 2}]
+    assert load(rows, prompt_template="{prompt} {choices}").train["solution"] == ["2"]
 
 
 def test_a_final_turn_is_kept_to_be_continued(write):

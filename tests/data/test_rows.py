@@ -107,9 +107,19 @@ def test_a_template_needs_no_prompt_column(load):
     assert list(train) == [{"prompt": "1 + 2 =", "a": "1", "b": "2"}]
 
 
-def test_a_template_that_shows_the_answer_is_reported(load):
-    (note,) = load("prompt,solution\na,1\n", prompt_template="{prompt} {solution}").notes
-    assert "shows the model the answer" in note
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        ({"solution": "1"}, "solution"),
+        ({"answer": "1"}, "answer"),
+        ({"solution": "It is 1", "answer": "1"}, "solution"),
+        ({"reward_model": {"ground_truth": "1"}}, "reward_model"),
+    ],
+)
+def test_a_template_that_shows_the_answer_is_refused(load, refusal, row, name):
+    rows, template = [{"prompt": "a", **row}], "{prompt} <answer>{" + name + "}</answer>"
+    assert "shows the model the answer" in refusal(rows, prompt_template=template)
+    assert "1" in load(rows, prompt_template=template, dataset_allow=["shown_answer"]).train[0]["prompt"]
 
 
 def test_an_empty_placeholder_is_reported(load):

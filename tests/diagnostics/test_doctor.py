@@ -134,13 +134,16 @@ def test_a_model_that_stops_with_another_token(doctor, tmp_path):
     assert "`stop_token_id: 3`" in doctor("tokens", model_name_or_path=str(tmp_path / "talker"))
 
 
+CLOSED = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+
+
 @pytest.mark.parametrize(
     ("check", "settings", "found"),
     [
         ("tokens", {"max_completion_length": 1}, "warning: .*cut off at 1 tokens"),
         ("tokens", {"max_completion_length": 1, "stop_token_id": 2, "mask_truncated_completions": True}, "problem"),
         ("tokens", {"chat_template": "<s><s>{{ messages[0].content }}", "use_chat_template": True}, "problem: .*twice"),
-        ("tokens", {"chat_template": "{{ messages[0].content }}"}, "warning: .*bare text"),
+        ("tokens", {"chat_template": CLOSED, "use_chat_template": False}, "warning: .*bare text"),
         ("signal", {"reward_funcs": ["mine.py:constant"]}, "problem: 100% of 8 groups are flat: 100% all right"),
         ("signal", {"num_generations": 2, "per_device_train_batch_size": 16}, r"warning: .*`num_generations: \d+`"),
         ("signal", {"reward_funcs": ["mine.py:mine", "mine.py:constant"]}, "warning: `constant` is constant"),
