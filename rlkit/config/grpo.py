@@ -1,7 +1,7 @@
 """TRL's GRPO settings with rlkit's switches."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from transformers.utils import is_torch_tf32_available
 from rlkit.config import launch, validation
 from rlkit.config.methods import OFFERED, Method, as_method, check_method, named_by
 from rlkit.config.presets import DEFAULTS, LOSS_TYPES, PRESETS
+from rlkit.config.provenance import Provenance
 from rlkit.config.refusals import refuse_generation_kwargs, refuse_unsupported
 from rlkit.described import described
 from rlkit.errors import InputError
@@ -26,7 +27,7 @@ NO_TF32 = "`tf32` has no effect: it needs an Ampere GPU or a newer one."
 
 
 @dataclass
-class GRPOConfig(trl.GRPOConfig):
+class GRPOConfig(Provenance, trl.GRPOConfig):
     """Takes every argument of `trl.GRPOConfig`; those that rlkit does not offer raise an error that names them."""
 
     algorithm: str | None = described(
@@ -172,6 +173,7 @@ class GRPOConfig(trl.GRPOConfig):
     num_generations_eval: int | None = described(1, "The samples for each held-out prompt.")
 
     has_critic: ClassVar[bool] = False
+    devices_for = ()  # the values that the devices were set up for
     # transformers reads these from JSON on a command line.
     _VALID_DICT_FIELDS: ClassVar = [*trl.GRPOConfig._VALID_DICT_FIELDS, "advantage_kwargs", "surrogate_kwargs"]
 
@@ -214,40 +216,47 @@ class GRPOConfig(trl.GRPOConfig):
         super().__setattr__(name, as_method(name, value) if name in OFFERED else conceal(value, name))
 
     def __post_init__(self) -> None:
+        self.resolve()
+
+    def resolve(self) -> None:
+        """Check what the user has chosen, and work out the rest. A trainer does this again, for later assignments."""
+        with self.deriving(afresh=True):
+            self._spell_out()
+            self._resolve()
+
+    def _resolve(self) -> None:
         if reveal(self.deepspeed) is not self.deepspeed:
             raise InputError(
                 "`deepspeed` holds a credential, which DeepSpeed would store. Use an environment variable."
             )
-        self._spell_out()
         validation.check_values(self)
         refuse_unsupported(self)
-        preset = DEFAULTS | PRESETS.get(self.algorithm or "", {})
-        self._fill_from(preset)
+        self._split_loss_type()
+        self._fill_from(self._preset)
         self._check_critic()
         self._suit_machine()
         self._run_trl_setup()
         launch.check_world(self)
         launch.use_one_gpu(self)
-        self._size_rollout(preset["parts"])
+        self._size_rollout(self._preset["parts"])
         self._finish()
 
-    def follow(self, before: dict[str, Any]) -> None:
-        """Check the config again after assignments, and work out anew the defaults that depend on them.
-
-        `before` holds the earlier value of each key that has changed.
-        """
-        self._spell_out()
-        validation.check_values(self)
-        if "kl_placement" in before and "kl_estimator" not in before:
-            self.kl_estimator = DEFAULT_ESTIMATORS[self.kl_placement]
-        if "surrogate" in before and "epsilon_high" not in before:
-            self.epsilon_high = CISPO_CAP if self.surrogate == "cispo" else self.epsilon
-        if "advantage" in before and "scale_rewards" not in before and isinstance(self.advantage, Method):
-            self.scale_rewards = "none"
-        self._check_critic()
-        self._finish()
+    def follow(self, changed: Collection[str]) -> None:
+        """Check a trainer's config again after these keys were assigned, and fill in the defaults that they bring."""
+        with self.deriving(afresh=False):
+            for key, source in (("kl_estimator", "kl_placement"), ("epsilon_high", "surrogate")):
+                if source in changed and key not in changed:
+                    setattr(self, key, None)
+            if "advantage" in changed and "scale_rewards" not in changed and isinstance(self.advantage, Method):
+                self.scale_rewards = "none"
+            self._spell_out()
+            validation.check_values(self)
+            self._fill_from(self._preset)
+            self._check_critic()
+            self._finish()
 
     def _spell_out(self) -> None:
+        validation.read_nones(self)
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         for key in ("stop_token_id", "reward_model_label"):  # one value will do
@@ -270,7 +279,11 @@ class GRPOConfig(trl.GRPOConfig):
         validation.check_batch(self)
         validation.check_combinations(self)
 
-    def _fill_from(self, preset: dict[str, Any]) -> None:
+    @property
+    def _preset(self) -> dict[str, Any]:
+        return DEFAULTS | PRESETS.get(self.algorithm or "", {})
+
+    def _split_loss_type(self) -> None:
         for key, value in LOSS_TYPES.get(self.loss_type or "", {}).items():
             if getattr(self, key) not in (None, value):
                 raise InputError(
@@ -279,6 +292,7 @@ class GRPOConfig(trl.GRPOConfig):
                 )
             setattr(self, key, value)
 
+    def _fill_from(self, preset: dict[str, Any]) -> None:
         def fill(key: str, value: Any) -> None:
             if getattr(self, key) is None:
                 setattr(self, key, value)
@@ -308,14 +322,17 @@ class GRPOConfig(trl.GRPOConfig):
         if self.pad_to_multiple_of == "auto":  # TRL pads for cuDNN's attention, which rlkit does not use
             self.pad_to_multiple_of: Any = None
         launch.prepare_deepspeed_on_cpu(self)
+        launch.forget_outdated_devices(self)
 
     def _run_trl_setup(self) -> None:
         """TRL refuses groups of one, and words its size errors without a fix, so it is shown sizes that always pass."""
         sizes = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
         ours = {key: getattr(self, key) for key in [*sizes, "generation_batch_size"]}
         self.__dict__.update(sizes, generation_batch_size=None)
-        super().__post_init__()
-        self.__dict__.update(ours)
+        try:
+            super().__post_init__()
+        finally:
+            self.__dict__.update(ours)
 
     def _size_rollout(self, parts: int) -> None:
         micro_step = self.per_device_train_batch_size * self.world_size

@@ -1,6 +1,7 @@
 """The world that a job was launched for, and the one that it is really in."""
 
 import os
+from dataclasses import is_dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,6 +34,21 @@ def prepare_deepspeed_on_cpu(config: "GRPOConfig") -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def forget_outdated_devices(config: "GRPOConfig") -> None:
+    """transformers sets up the devices, the precision and DeepSpeed once for a config, from these keys."""
+    keys = (config.use_cpu, config.bf16, config.fp16, config.deepspeed, config.ddp_backend, config.ddp_timeout)
+    # It replaces `accelerator_config` with an object, so a mapping or None there is new.
+    if config.devices_for != keys or not is_dataclass(config.accelerator_config):
+        vars(config).pop("_setup_devices", None)
+        vars(config).pop("hf_deepspeed_config", None)
+    vars(config).update(devices_for=keys)
+
+
+def keeps_masters(config: "GRPOConfig") -> bool:
+    """Whether DeepSpeed sets the weights' precision, and steps float32 copies of its own."""
+    return bool(config.deepspeed_plugin) and (zero_stage(config) == 3 or config.mixed_precision != "no")
+
+
 def use_one_gpu(config: "GRPOConfig") -> None:
     """A process that sees several GPUs uses the first. transformers would wrap the model in DataParallel."""
     config._n_gpu = min(config.n_gpu, 1)
@@ -50,7 +66,28 @@ def check_world(config: "GRPOConfig") -> None:
         )
     if _flag("ACCELERATE_USE_FSDP"):
         raise InputError("FSDP is not supported. Launch with one of the ZeRO files in accelerate_configs/.")
+    if config.deepspeed_plugin:
+        _check_masters(config)
     if config.deepspeed_plugin and zero_stage(config) == 3:
         # Without this, saving writes no weights.
         zero = config.deepspeed_plugin.deepspeed_config["zero_optimization"]
         zero["stage3_gather_16bit_weights_on_model_save"] = True
+
+
+def _check_masters(config: "GRPOConfig") -> None:
+    """Refuse the DeepSpeed set-ups in which small steps round away."""
+    for kind, key in (("bf16", "bf16_master_weights_and_grads"), ("fp16", "fp16_master_weights_and_grads")):
+        if config.deepspeed_plugin.deepspeed_config.get(kind, {}).get(key):
+            raise InputError(f"DeepSpeed's `{key}` trains in 16 bits, where small steps round away. Leave it out.")
+    if config.mixed_precision == "no":
+        return
+    if zero_stage(config) == 0:
+        raise InputError(
+            "DeepSpeed at ZeRO stage 0 can save only 16-bit weights, in which small updates round away. Use stage 1, "
+            "or launch without DeepSpeed."
+        )
+    if config.sync_ref_model and config.ref_model_mixup_alpha < 0.5:
+        raise InputError(
+            "`ref_model_mixup_alpha` below 0.5 makes steps that round away in the reference, which DeepSpeed keeps in "
+            "16 bits. Raise it together with `ref_model_sync_steps`, or launch without DeepSpeed."
+        )

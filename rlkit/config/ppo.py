@@ -39,7 +39,7 @@ class PPOConfig(GRPOConfig):
 
     has_critic: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
+    def _resolve(self) -> None:
         self.algorithm = self.algorithm or "ppo"
         for old, new in PPO_SPELLINGS.items():
             self._translate(old, new, getattr(self, old))
@@ -47,7 +47,7 @@ class PPOConfig(GRPOConfig):
             self.value_learning_rate = self.learning_rate
         if self.fp16:
             raise InputError("`fp16` is not supported with PPO: the critic has no loss scaling. Use `bf16`.")
-        super().__post_init__()
+        super()._resolve()
         if self.total_episodes:
             rollouts = math.ceil(self.total_episodes / self.generation_batch_size)
             self._translate("total_episodes", "max_steps", rollouts * self.updates_per_rollout, unset=-1)

@@ -2,7 +2,10 @@
 
 import math
 import warnings
-from typing import TYPE_CHECKING, Any
+from copy import copy
+from dataclasses import fields
+from functools import cache
+from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
 from rlkit.config.launch import zero_stage
 from rlkit.config.methods import OFFERED, Method
@@ -59,6 +62,26 @@ PARAMETERS = {
 }
 AT_MOST_ONE = ["top_p", "min_p", "gamma", "lam", "ref_model_mixup_alpha"]
 
+# What None stands for, where it has a plain meaning that the code does not read as it is.
+OFF = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "max_grad_norm": 0.0, "report_to": [], "debug": []}
+
+
+@cache
+def _needing_values(kind: type) -> dict[str, Any]:
+    """The defaults of the keys that cannot be None."""
+    hints = get_type_hints(kind)  # not the fields' own types, which transformers' argument parser rewrites in place
+    optional = {name for name, hint in hints.items() if type(None) in get_args(hint)} - {"num_generations"}
+    return {f.name: f.default for f in fields(kind) if f.default is not None and f.name not in optional}
+
+
+def read_nones(config: "GRPOConfig") -> None:
+    """None turns a setting off, or is refused. The fields that a user's subclass adds are left alone."""
+    defaults = _needing_values(next(kind for kind in type(config).__mro__ if kind.__module__.startswith("rlkit.")))
+    for key in (key for key in defaults | OFF if getattr(config, key) is None):
+        if key not in OFF and not isinstance(defaults[key], bool):
+            raise InputError(f"`{key}` cannot be None. Give it a value, or leave it out for {defaults[key]!r}.")
+        setattr(config, key, copy(OFF.get(key, False)))
+
 
 def check_choice(key: str, value: Any, choices: list[str]) -> None:
     own = isinstance(value, Method) or (key in OFFERED and isinstance(value, str) and names_code(value))
@@ -80,6 +103,8 @@ def check_values(config: "GRPOConfig") -> None:
     ):
         for key in keys:
             value = getattr(config, key, None)
+            if isinstance(value, str):
+                raise InputError(f"`{key}` is the text {value!r}, and must be a number.")
             if value is not None and not allowed(value):
                 raise InputError(f"`{key}` is {value}, and must be {rule}.")
 

@@ -169,6 +169,7 @@ class GRPOTrainer(TRLBase):
         if not isinstance(args, kind) or args.has_critic != kind.has_critic:
             given = f"{'trl' if type(args) is trl.GRPOConfig else 'rlkit'}.{type(args).__name__}"
             raise InputError(f"`args` must be an rlkit.{kind.__name__}, and is a {given}.")
+        args.resolve()
         if not isinstance(model, str) and (args.model_init_kwargs or quantization):
             raise InputError("`model_init_kwargs` and `quantization_config` act on loading. Pass the model's name.")
         return args

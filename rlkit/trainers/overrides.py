@@ -88,10 +88,10 @@ class Assignments:
         for key, copies in COPIES.items():
             for name in set(copies).intersection(changed):
                 setattr(args, key, now[name])
+        args.follow([name.removeprefix("args.") for name in self._changed(trainer) if name.startswith("args.")])
         for key in STARTING_VALUES:
             if f"args.{key}" in changed:
                 setattr(trainer, key, getattr(args, key))
-        args.follow({name[5:]: self._seen[name] for name in self._changed(trainer) if name.startswith("args.")})
         for key in (key for key in COPIES if f"args.{key}" in self._changed(trainer)):
             for owner, _, attribute in (name.rpartition(".") for name in COPIES[key]):
                 if hasattr(trainer, owner or attribute):

@@ -17,7 +17,7 @@ from rlkit.config.grpo import GRPOConfig
 from rlkit.files import writing
 from rlkit.processes import all_gather
 from rlkit.rollouts.log import Transcript
-from rlkit.secrets import masked, reveal
+from rlkit.secrets import conceal, masked, reveal
 from rlkit.terminal import printable
 from rlkit.trainers.saving import Saving, swapped
 from rlkit.update.guards import check_engine_stepped, guard_gradients
@@ -66,9 +66,9 @@ class TRLBase(Saving, _BelowTRL, ABC):
             "cast_lm_head_to_fp32": args.cast_lm_head_to_fp32 and not start.head_is_cast,
             "vllm_server_base_url": reveal(args.vllm_server_base_url),
         }
-        for name in shown:
-            setattr(args, name, getattr(args, name))  # conceals a credential that was added in place
-        self._true_settings = {name: getattr(args, name) for name in shown}
+        # A credential that was added in place has not been concealed yet.
+        self._true_settings = {name: conceal(getattr(args, name), name) for name in shown}
+        vars(args).update(self._true_settings)
         return swapped(args, **shown)
 
     # The optimizer loop

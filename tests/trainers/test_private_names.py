@@ -4,6 +4,7 @@ import ast
 import atexit
 import inspect
 import re
+from functools import cached_property
 
 import deepspeed
 import pytest
@@ -71,6 +72,7 @@ PINS = {
     "_logs": says(trl.GRPOTrainer.log, 'self._logs["prompt"], self._logs["completion"], self._logs["rewards"]'),
     "_unsorted_args": lambda: list(parse(r"$\{2, 1\}$", parsing_timeout=None)[0]._unsorted_args) == [2, 1],
     "_last_lr": reports_the_rate_written_there,
+    "_setup_devices": lambda: isinstance(vars(transformers.TrainingArguments)["_setup_devices"], cached_property),
     "_n_gpu": counts_the_gpus_written_there,
     "_attn_implementation": lambda: tiny().config._attn_implementation == "sdpa",
     "_hf_hook": lambda: hasattr(add_hook_to_module(torch.nn.Linear(1, 1), ModelHook()), "_hf_hook"),
