@@ -1,7 +1,6 @@
 """The generated problems of reasoning-gym, and their own scorers."""
 
 import json
-import logging
 import os
 import pickle
 import subprocess
@@ -11,12 +10,14 @@ from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 from huggingface_hub import cached_assets_path
 
 from rlkit.errors import InputError, nearest
+from rlkit.rewards.child import Child
 from rlkit.rewards.marks import marked_answers
 from rlkit.rewards.text import Text, whole_turns, without_thinking
 from rlkit.terminal import note
@@ -33,7 +34,7 @@ dataset = reasoning_gym.create_dataset(sys.argv[1], **json.loads(sys.argv[2]))
 with open(sys.argv[3], "wb") as file:
     pickle.dump(list({entry["question"]: entry for entry in dataset}.values()), file)
 """
-logger = logging.getLogger("rlkit")
+_scorer = Child("gym_worker.py", "reasoning_gym", cpu_seconds=5)
 
 
 class Gym:
@@ -46,12 +47,14 @@ class Gym:
 
         if name not in DATASETS:
             raise InputError(f"`task`: reasoning-gym has no `{name}`.{nearest(name, DATASETS)} See its gallery.")
-        self.name, self.has_warned, options = name, False, {"size": SIZE, "seed": 0} | options
+        self.name, options = name, {"size": SIZE, "seed": 0} | options
         try:
-            self.dataset = create_dataset(name, **options)
+            create_dataset(name, **options)
         except (TypeError, ValueError, AssertionError) as error:
             raise InputError(f"`task_kwargs` do not suit `{name}`: {error}") from error
-        self.problems = _problems(name, options)
+        path = _generated(name, options)
+        self.problems: list[dict[str, Any]] = pickle.loads(path.read_bytes())
+        self._task = [name, json.dumps(options), str(path)]
 
     def marks(self, text: str, problem: int) -> float:
         """Of the last `<answer>`, or else of the one box or `####` line, or else of the whole text."""
@@ -60,14 +63,7 @@ class Gym:
         text = without_thinking(text)
         marked = [span.text.strip() for span in marked_answers(text)]
         answer = extract_answer(text) or (marked[0] if len({*marked}) == 1 else text.strip())
-        entry = self.problems[problem]
-        try:
-            return float(self.dataset.score_answer(answer, entry))
-        except Exception as error:  # some scorers trip over an answer that they cannot read
-            if not self.has_warned and answer != JUNK:
-                self.has_warned = True
-                logger.warning("The scorer of `%s` raised %s. Such answers earn 0.", self.name, type(error).__name__)
-            return 0.0
+        return _scorer.ask(self._task, int(problem), answer) or 0.0
 
     def reward(self, name: str) -> Callable[..., list[float]]:
         """`accuracy` counts only full marks, since the default scorer gives some for a substring."""
@@ -85,8 +81,8 @@ class Gym:
         return score
 
 
-def _problems(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Kept in Hugging Face's cache, since some tasks take minutes."""
+def _generated(name: str, options: dict[str, Any]) -> Path:
+    """The file of the problems. It is kept in Hugging Face's cache, since some tasks take minutes."""
     given = json.dumps(options, sort_keys=True)
     folder = cached_assets_path("rlkit", "reasoning_gym", version("reasoning_gym"))
     path = folder / f"{name}-{sha256(given.encode()).hexdigest()[:16]}.pickle"
@@ -100,7 +96,7 @@ def _problems(name: str, options: dict[str, Any]) -> list[dict[str, Any]]:
             cause = done.stderr.strip().rpartition("\n")[2]
             raise InputError(f"reasoning-gym could not generate `{name}`: {cause}. Check `task_kwargs`.")
         draft.replace(path)
-    return pickle.loads(path.read_bytes())
+    return path
 
 
 def gym_for(task: str | None, options: dict[str, Any] | None) -> Gym | None:

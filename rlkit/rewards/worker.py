@@ -1,28 +1,14 @@
-"""The process that runs math-verify, started as a script by `checker.py`. One JSON line in, one JSON line out.
+"""Runs math-verify, in a process of `serving.py`."""
 
-sympy can compute for ever inside C, where no Python handler or thread gets a turn. So each request runs under a timer
-whose signal has no handler, and the kernel ends the process. The timer counts CPU time, so a busy machine gives the
-same rewards as an idle one. When the parent dies, the input closes and the loop ends.
-"""
-
-import json
-import logging
-import os
 import re
-import resource
-import signal
-import sys
 from collections import defaultdict
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-with redirect_stdout(sys.stderr):  # What a library prints must not pass for a reply.
-    import sympy
-    from math_verify import LatexExtractionConfig, grader, parse, verify
+import sympy
+from math_verify import LatexExtractionConfig, grader, parse, verify
 
-CPU_SECONDS = 3
-MEMORY_BYTES = 4 * 2**30
 DIGITS = 200
 same_solutions = grader.sympy_solve_and_compare
 
@@ -106,23 +92,7 @@ def same_constant(first: Any, second: Any, tolerance: Any) -> bool:
     return bool(abs(sum(terms)) <= noise + tolerance * max(abs(first.evalf()), abs(second.evalf())))
 
 
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)
-    logging.disable()
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    with suppress(ValueError, OSError):  # macOS refuses this limit, and a lower one may be in force.
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
-    with suppress(BrokenPipeError):
-        replies.write(b"ready\n")
-        for line in sys.stdin:
-            gold, answer, tolerance = json.loads(line)
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
-            parsed = read(gold)
-            verdict = bool(parsed) and (answer is None or equivalent(parsed, read(answer), tolerance))
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            replies.write(b"true\n" if verdict else b"false\n")
-
-
-if __name__ == "__main__":
-    main()
+def reply(gold: str, answer: str | None, tolerance: float) -> bool:
+    """Whether the two are equal or, without an answer, whether the gold can be read."""
+    parsed = read(gold)
+    return bool(parsed) and (answer is None or bool(equivalent(parsed, read(answer), tolerance)))

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from rlkit.errors import InputError
+from rlkit.rewards.gym import Gym
 from rlkit.runs.preparation import prepare
 from rlkit.runs.recipe import load_recipe
 from tests.kit.commands import lines, rlkit, write_recipe
@@ -69,3 +70,26 @@ def test_problems_do_not_depend_on_the_process_and_a_scorers_faults_are_containe
     assert marks(["two \N{MULTIPLICATION SIGN} three"], [0]) == [0]
     with pytest.raises(InputError, match="full marks to nonsense"):
         prepare(load_recipe(recipe(tmp_path, tiny_llama, "game_of_life_halting", size=12)))
+
+
+EVALUATING = ["countdown", "puzzle24", "n_queens", "binary_matrix", "spiral_matrix", "string_insertion"]
+EVALUATING += ["simple_integration", "intermediate_integration", "polynomial_multiplication"]
+
+
+@pytest.mark.parametrize("task", EVALUATING)
+def test_a_scorer_that_evaluates_answers_runs_no_code_and_pays_right_ones(tmp_path, task):
+    gym, marker = Gym(task, {"size": 3}), tmp_path / "marker"
+    call = f"open({str(marker)!r}, 'w')"
+    code = [call, f"1 + {call}", f"__import__('pathlib').Path({str(marker)!r}).touch()", f"[{call} for _ in 'a']"]
+    code += [f"{name}({call!r})" for name in ("eval", "exec", "S", "sin", "sqrt")]
+    assert max(gym.marks(text, 0) for text in code) <= 0.01 and not marker.exists()
+    assert [gym.marks(f"<answer>{entry['answer']}</answer>", at) for at, entry in enumerate(gym.problems)] == [1] * 3
+    if task in ("countdown", "puzzle24", "polynomial_multiplication"):
+        assert gym.marks(f"({gym.problems[0]['answer']})", 0) == 1
+
+
+def test_other_spellings_keep_their_marks_and_an_endless_sum_earns_nothing():
+    integrals, spirals = Gym("simple_integration", {"size": 3}), Gym("spiral_matrix", {"size": 3})
+    assert integrals.marks("9**9**9**9", 0) == 0
+    assert integrals.marks(f"{integrals.problems[0]['answer']} + sqrt(2.5) * pi", 0) == 1
+    assert spirals.marks(f"[{spirals.problems[0]['answer'].replace(' ', ', ')}]", 0) == 0.1
