@@ -13,6 +13,7 @@ from rlkit.config.grpo import GRPOConfig
 from rlkit.config.methods import SURROGATE_SETTINGS
 from rlkit.errors import InputError
 from rlkit.rollouts.filtering import collect
+from rlkit.rollouts.metrics import is_right
 from rlkit.rollouts.prompts import PromptStream
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
@@ -107,7 +108,7 @@ class _Kinds:
         self.reward = fmean([outcome.reward for outcome in outcomes if not math.isnan(outcome.reward)] or [0.0])
 
     def __call__(self, outcome: Outcome) -> str:
-        right = outcome.scores[self.checker] >= 1 if self.checker else outcome.reward > self.reward
+        right = is_right(outcome.scores[self.checker]) == 1 if self.checker else outcome.reward > self.reward
         return f"{'long' if outcome.length > self.length else 'short'}, {'right' if right else 'wrong'}"
 
 

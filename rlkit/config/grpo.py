@@ -47,8 +47,8 @@ class GRPOConfig(Provenance, trl.GRPOConfig):
     max_refill_rounds: int = described(10, "The most further prompts that `refill` tries, in rollouts' worth.")
     skip_solved: float | None = described(
         None,
-        "Pass over a prompt once its group's mean score is this high. Set `success_reward` if your rewards do not "
-        "run from 0 to 1. 0 turns it off.",
+        "Pass over a prompt once its group's mean score is this high. A value up to 1 needs scores up to 1: see "
+        "`success_reward`. 0 turns it off.",
     )
     kl_placement: str = described(UNSET, "Where the KL term acts. The default is `loss`.")
     kl_estimator: str = described(UNSET, "The default is `k1` in the reward, and `k3` in the loss.")

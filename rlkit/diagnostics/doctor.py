@@ -16,9 +16,8 @@ LEAST_COMPLETIONS = 64
 
 
 def _compares_with_gold(trainer: GRPOTrainer) -> bool:
-    return any(
-        name in ANSWER_CHECKERS and not hasattr(func, "scores_gym") for name, func in trainer.rewards.funcs.items()
-    )
+    of_maths = ANSWER_CHECKERS - {"exact_match", "json_match"}  # which read golds in their own way
+    return any(name in of_maths and not hasattr(func, "scores_gym") for name, func in trainer.rewards.funcs.items())
 
 
 def examine(trainer: GRPOTrainer, prepared: Prepared) -> dict[str, list[Finding]]:

@@ -22,6 +22,7 @@ from rlkit.data.prompts import Prompts, Text, Use, blank_prompt, blank_prompts, 
 from rlkit.errors import InputError, counted
 from rlkit.monitors.alarms import MONITORS
 from rlkit.rewards.calling import name_of
+from rlkit.rewards.golds import check_golds
 from rlkit.rewards.gym import gym_for
 from rlkit.rewards.importing import import_named
 from rlkit.rewards.registry import missing_arguments, names_a_model, resolve_reward
@@ -102,7 +103,9 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
             check_environments(environments, prompts.train, lambda: tokenizer)
         if rollout_func is None:  # which may add columns of its own
             _check_columns(prompts.train.column_names + ["environments"] * bool(run.environment), rewards, step_rewards)
+        check_golds(rewards, prompts.heldout, "held-out")
         if to_train:
+            check_golds(rewards, prompts.train)
             check_dataset(prompts.train, args)
             if args.eval_strategy != "no" and prompts.heldout is None:
                 raise InputError("`eval_steps` and `eval_strategy` need held-out prompts. Set `eval_dataset_name`.")

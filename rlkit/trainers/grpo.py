@@ -216,7 +216,7 @@ class GRPOTrainer(TRLBase):
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
         self.stream = PromptStream(self.train_dataset, bool(args.shuffle_dataset), seed)
-        self.sampled_tokens = 0
+        self.sampled_tokens = self.rewards.unscored_prompts = 0
         self.rollout: Rollout | None = None
         self.transcripts: list[Transcript] = []  # what the current step drew, for callbacks on the main process
         self.timer, self.token_metrics = Timer(), TokenMetrics()
@@ -238,11 +238,12 @@ class GRPOTrainer(TRLBase):
                     self.stream.left(args),
                     log.add,
                 )
+                self.rewards.count_unscored(log.groups)
+                self.stream.solved |= solved_prompts(log.groups, args, self.rewards.checker)
             self.stream.give_back(collected.surplus)
             # -> old, ref and values -> advantages
             with self.timer.phase("score"):
                 self.rollout, report = prepare_rollout(collected.groups, self.objective(self.beta), self.models())
-            self.stream.solved |= solved_prompts(log.groups, args, self.rewards.checker)
             self._report_rollout(log, collected, report, source.logged_means())
             del collected  # the update needs no text
 
@@ -422,7 +423,10 @@ class GRPOTrainer(TRLBase):
         self._start_afresh()
         self.weights_changed()
         try:
-            return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+            output = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+            if self.is_done():
+                self.rewards.require_scores()
+            return output
         except RewardError:
             if self.args.save_strategy != "no":
                 self.save_finished_steps()
@@ -438,11 +442,13 @@ class GRPOTrainer(TRLBase):
             save_moved(self.ref_model, folder, self.args.should_save)
         if self.args.should_save:
             progress = self.stream.state() | {"sampled_tokens": self.sampled_tokens, "beta": self.beta}
+            progress["unscored_prompts"] = self.rewards.unscored_prompts
             torch.save(progress | {"rollout": rollout, "logs": logs}, folder / PROGRESS_FILE)
 
     def load_progress(self, folder: Path) -> None:
         args, progress = self.args, torch.load(folder / PROGRESS_FILE, weights_only=True)
         self.stream.restore(progress)
+        self.rewards.unscored_prompts = progress.get("unscored_prompts")
         self.sampled_tokens, self.beta = progress["sampled_tokens"], progress["beta"]
         if args.sync_ref_model:
             load_moved(self.ref_model, folder)

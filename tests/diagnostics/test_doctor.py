@@ -167,8 +167,8 @@ CLOSED = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
         ("data", {"rows": [{"prompt": f"{n}+1=", "solution": "1"} for n in range(22)]}, "2 held-out prompts are also"),
         (
             "data",
-            {"rows": [{"prompt": f"{n}=", "solution": "ask me"} for n in range(8)], "reward_funcs": ["accuracy"]},
-            "problem: 8 of 8 gold answers",
+            {"rows": [{"prompt": f"{n}=", "solution": "?7"[n % 2]} for n in range(8)], "reward_funcs": ["accuracy"]},
+            "warning: 4 of 8 gold answers",
         ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,10 +1,14 @@
 """What a run makes of its scores: which are right, which prompts are solved, and whether there are any."""
 
+import math
+
 import numpy as np
 import pytest
 
 from rlkit.errors import InputError, RewardError
+from rlkit.rollouts import rewards
 from rlkit.rollouts.metrics import is_right
+from tests.kit.commands import rlkit, write_recipe
 from tests.kit.models import tiny
 from tests.kit.scripted import logged, make_trainer, numbered
 
@@ -45,3 +49,48 @@ def test_skip_solved_does_not_read_a_sum_that_part_of_the_rewards_can_reach(tmp_
         trainer = trainer_for(tmp_path, funcs, skip_solved=0.9, max_steps=1, **settings)
         trainer.train()
         assert trainer.stream.solved == set()
+
+
+def no_steps(steps, **_):
+    return [None] * len(steps)
+
+
+@pytest.mark.parametrize(
+    ("funcs", "steps", "message"),
+    [
+        (repeating(None), None, "`marks` has returned None"),
+        ([repeating(None), repeating(math.nan)], no_steps, "`marks_2` has returned .*NaN.*`no_steps`"),
+        (None, no_steps, "`no_steps` has returned None"),
+    ],
+)
+def test_a_short_run_without_any_score_fails_also_when_it_is_resumed(tmp_path, funcs, steps, message):
+    for resume in (None, tmp_path / "checkpoint-1"):
+        trainer = trainer_for(tmp_path, funcs, steps, max_steps=1, save_strategy="no" if resume else "steps")
+        with pytest.raises(RewardError, match=f"nothing to learn from.*{message}"):
+            trainer.train(resume)
+
+
+def test_a_long_run_without_any_score_stops_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(rewards, "UNSCORED_PROMPTS", 12)
+    trainer = trainer_for(tmp_path, repeating(None), max_steps=9)
+    with pytest.raises(RewardError, match="12 prompts"):
+        trainer.train()
+    assert trainer.state.global_step == 2
+
+
+@pytest.mark.parametrize("nothing", [None, math.nan])
+def test_one_scored_row_keeps_a_run_going_also_after_a_resume(tmp_path, nothing):
+    def rare(prompts, **_):
+        return [1.0 if prompt == "13" else nothing for prompt in prompts]
+
+    for resume in (None, tmp_path / "checkpoint-4"):
+        trainer = trainer_for(tmp_path, rare, max_steps=5, save_strategy="no" if resume else "steps", save_steps=4)
+        trainer.train(resume)
+        assert trainer.state.global_step == 5
+
+
+@pytest.mark.parametrize("command", ["check", "train"])
+def test_golds_that_cannot_be_scored_are_refused_before_training(tmp_path, tiny_llama, capsys, command):
+    recipe = write_recipe(tmp_path, tiny_llama, reward_funcs=["accuracy"])
+    (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "a{n}", "solution": "???"}}\n' for n in range(16)))
+    assert rlkit(command, recipe) == 2 and "cannot read 16 of the 16" in capsys.readouterr().err

@@ -57,7 +57,8 @@ def test_bigrams_are_counted_in_the_first_whole_groups(tmp_path, monkeypatch):
 def test_metrics_of_no_reward_and_no_stop_token_are_left_out(tmp_path):
     cut_off = {"prompt_ids": [[5]] * 12, "completion_ids": [[6]] * 12, "logprobs": None, "score": [None] * 12}
     trainer = make_trainer(tmp_path, tiny(), lambda *_: cut_off, {"eval_dataset": numbered(12)}, max_steps=1)
-    trainer.train()
+    with pytest.raises(InputError, match="nothing to learn from"):
+        trainer.train()
     for prefix, line in (("", trainer.state.log_history[0]), ("eval_", trainer.evaluate())):
         assert line[f"{prefix}rewards/scripted_reward/unscored"] == line[f"{prefix}completions/clipped_ratio"] == 1
         assert not {f"{prefix}reward", f"{prefix}reward_std", f"{prefix}rewards/scripted_reward/mean"} & line.keys()
