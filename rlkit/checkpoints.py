@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.errors import InputError, check_format, counted
-from rlkit.files import checkpoints_in, digest, inside, read_json, write_json
+from rlkit.files import FORMAT_VERSION, checkpoints_in, digest, inside, read_json, write_json
 from rlkit.ownership import Ledger
 from rlkit.unrecorded import TRAINING_STATE
 
-FORMAT_VERSION = 2
 MANIFEST = "complete.json"
 logger = logging.getLogger("rlkit")
 
@@ -111,6 +110,8 @@ def check_resumable(folder: Path, layout: dict[str, int]) -> None:
             f"weights as the reference: it holds whole weights, so pass `--model_name_or_path {folder}` and a new "
             "`--output_dir`."
         )
+    if saved["format_version"] < FORMAT_VERSION:
+        logger.warning("An earlier rlkit wrote %s. Training goes on under the formulas of this one.", folder)
 
 
 def step_of(folder: Path) -> int:

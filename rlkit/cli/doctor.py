@@ -8,7 +8,7 @@ from rlkit.diagnostics.doctor import examine
 from rlkit.files import to_json
 from rlkit.runs.inspecting import inspector
 from rlkit.runs.preparation import prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.runs.resuming import load_to_resume
 from rlkit.terminal import note, say
 
 STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
@@ -16,7 +16,7 @@ STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
 def run(options: Namespace) -> int:
     with redirect_stdout(sys.stderr):  # users' functions may print
-        prepared = prepare(load_recipe(options.recipe, [options.overrides]))
+        prepared = prepare(load_to_resume(options.recipe, [options.overrides]))
         for message in prepared.recipe.notes:
             note(message)
         note("Drawing a few rollouts. Nothing is trained or written.", "")

@@ -1,22 +1,26 @@
 """Resolve and validate every arm of a sweep before any of them trains."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.study import METRICS, REWARD_KEYS
-from rlkit.compare.sweep_file import Sweep
+from rlkit.compare.pooling import REWARD_KEYS
+from rlkit.compare.study import METRICS
+from rlkit.compare.sweep_file import Sweep, folder_name
 from rlkit.config.methods import Method
 from rlkit.errors import InputError, nearest
+from rlkit.files import checkpoints_in, read_json
 from rlkit.rewards.calling import name_of
 from rlkit.rollouts.rewards import checker_among
-from rlkit.runs.folder import RunFolder
-from rlkit.runs.identity import data_facts, fingerprint, source_facts
+from rlkit.runs.folder import RunFolder, is_old, last_code
+from rlkit.runs.identity import code_fingerprints, data_facts, fingerprint, source_facts
+from rlkit.runs.migrations import in_words
 from rlkit.runs.parts import PARTS, idle_keys
 from rlkit.runs.preparation import Prepared, missing_packages, prepare
 from rlkit.runs.recipe import Recipe, load_recipe, peek
-from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, check_sources, standing
+from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, other_columns, standing
 from rlkit.runs.starting import check_output_dir
 from rlkit.runs.yaml_file import Layer, layer_of
 
@@ -34,16 +38,28 @@ def prepare_arms(sweep: Sweep, processes: int = 1, to_train: bool = True) -> dic
 def prepare_arm(sweep: Sweep, name: str, tuned: Layer, processes: int, to_train: bool = True) -> Prepared:
     layers = [*sweep.shared, sweep.arms[name], tuned]
     try:
-        defaults = _parts_left_off(sweep, name, layers)
+        stored = _stored_defaults(sweep, name)
+        defaults = stored | _parts_left_off(sweep, name, layers)
         recipe = load_recipe(sweep.base, layers, processes, defaults)
         prepared = prepare(recipe)
         if to_train:
             _check_trainable(prepared, sweep.metric)
             layers.insert(0, layer_of(_defaults(recipe, sweep.metric), "the sweep"))
             prepared.recipe = load_recipe(sweep.base, layers, processes, defaults)
+        prepared.recipe.notes += notes_on(stored, recipe, sweep.output_dir)
     except InputError as error:
         raise InputError(f"Arm `{name}`: {error}") from error
     return prepared
+
+
+def _stored_defaults(sweep: Sweep, name: str) -> dict[str, Any]:
+    """In a sweep that an earlier rlkit began, new seeds and new arms read the data as the runs that are there."""
+    places = [f"{arm}/{runs}/run.json" for arm in (folder_name(name), "*") for runs in ("seed-*", "tuning/*/seed-*")]
+    for file in (file for place in places for file in sorted(sweep.output_dir.glob(place))):
+        facts = read_json(file)
+        if (is_old(facts) or "old_defaults" in facts) and (defaults := defaults_of(RunFolder(file.parent))):
+            return defaults
+    return {}
 
 
 def _parts_left_off(sweep: Sweep, name: str, layers: list[Layer]) -> dict[str, Any]:
@@ -104,16 +120,35 @@ def _check_trainable(prepared: Prepared, metric: str | None) -> None:
 def unfinished_runs(prepared: Prepared, paths: dict[int, Path], fix: str) -> list[int]:
     """The seeds that are still to do. Raises if a run's folder holds something other than that run."""
     recipe, data, sources = prepared.recipe, data_facts(prepared), source_facts(prepared.recipe)
-    unfinished = []
+    unfinished, code = [], code_fingerprints(recipe)
     for seed, path in paths.items():
         own, folder = replace(recipe, settings=recipe.settings | {"seed": seed}), RunFolder(path)
         found = standing(folder, own, data, fix)
         if found.holds_run:
             check_sources(folder, own, sources, fix)
+            last = last_code(folder.facts()) if found.finished or checkpoints_in(path) else {}
+            for file in (file for file, now in code.items() if last.get(file, now) != now):
+                raise InputError(
+                    f"{file} has been edited since {path} trained with it, and a sweep compares only runs of the same "
+                    "code. Undo the edit, or move the runs from before it away, or change the sweep's `output_dir`."
+                )
         if not found.finished:
             check_output_dir(own, folder)
             unfinished.append(seed)
     return unfinished
+
+
+def outdated_runs(prepared: Prepared, paths: Iterable[Path]) -> dict[Path, str]:
+    """The runs that an earlier rlkit trained in another way than this one would, each with what has changed."""
+    found = {}
+    for folder in map(RunFolder, paths):
+        record = folder.record()
+        if record.facts.get("status") == "finished" or checkpoints_in(folder.path):
+            if record.uncorrected:
+                found[folder.path] = in_words(record.uncorrected)
+            elif record.is_old and other_columns(record.facts, data_facts(prepared)):
+                found[folder.path] = "rewards get other values from the data's further columns"
+    return found
 
 
 def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
@@ -123,13 +158,16 @@ def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
         if reason := _why_alike(one, other):
             found.append(f"Arms `{first}` and `{second}` cannot differ: {reason}.")
     (baseline, base), *others = arms.items()
-    by_reward = sweep.metric == "reward" or not all(map(_checks_answers, arms.values()))
+    by_reward = sweep.metric == "reward" or not (sweep.metric or all(map(_checks_answers, arms.values())))
     held_out = {name: arm.prompts.heldout and fingerprint(arm.prompts.heldout) for name, arm in arms.items()}
     for name, arm in others:
         if held_out[name] != held_out[baseline]:
             found.append(f"Arm `{name}` has other held-out prompts than `{baseline}`, and is scored on its own.")
         if by_reward and any(arm.recipe.settings[key] != base.recipe.settings[key] for key in REWARD_KEYS):
-            found.append(f"Arm `{name}` has another reward than `{baseline}`, so their scores do not mean the same.")
+            found.append(
+                f"Arm `{name}` has another reward than `{baseline}`, so the report will not compare them. "
+                "Name a reward that both have in `metric`, if only with weight 0."
+            )
     return found
 
 

@@ -1,24 +1,53 @@
 """Reasons that a study's verdicts may not mean what they seem to."""
 
 from collections.abc import Iterable
+from itertools import combinations
 from typing import Any
 
-from rlkit.compare.study import REWARD_KEYS, Run, Study
+from rlkit.compare.pooling import why_apart, why_incomparable
+from rlkit.compare.study import LEFT_OUT, Arm, Run, Study, same_settings
+from rlkit.runs.migrations import in_words
 
 # The switches that change the effective step size or the effective `beta`, by the key that makes up for it.
 SCALING = {
     "learning_rate": ("loss_aggregation", "zero_variance", "scale_rewards", "advantage", "surrogate"),
-    "beta": ("kl_placement", "kl_estimator", "scale_rewards", "advantage"),
+    "beta": ("scale_rewards", "advantage"),
 }
+WHITENED = ("batch", "gae")
+
+
+def incomparable(study: Study, arm: Arm, baseline: Arm | None = None) -> str | None:
+    """Why an arm's scores cannot be set against the baseline's. The runs within an arm are all of one kind."""
+    pair = (baseline or study.arms[0], arm)
+    scored = ([run for run in own.runs.values() if run.status == "finished"] for own in pair)
+    return next((why_incomparable(base, run, study.metric) for base, run in zip(*scored, strict=False)), None)
+
+
+def about_the_arms(study: Study) -> list[str]:
+    """Runs that are kept apart, and runs that an earlier rlkit trained."""
+    caveats = [
+        f"{arm.name} is not compared with {study.arms[0].name}. {reason}"
+        for arm in study.arms[1:]
+        if (reason := incomparable(study, arm))
+    ]
+    first = {arm.name: run for arm in study.arms for run in reversed(arm.runs.values()) if run.metrics}
+    caveats += [
+        f"{one} and {other} have the same settings, but are not seeds of one arm: {reason}."
+        for one, other in combinations(first, 2)
+        if same_settings(first[one], first[other]) and (reason := why_apart(first[one], first[other]))
+    ]
+    caveats += [f"{run.path} is left out. {run.facts['error']}" for run in study.runs if run.status == LEFT_OUT]
+    earlier: dict[str, list[str]] = {}
+    for name, run in first.items():
+        if run.uncorrected:
+            until = f" up to step {run.facts['migrated_at_step']}" if "migrated_at_step" in run.facts else ""
+            earlier.setdefault(f"{until}, before this correction: {in_words(run.uncorrected)}", []).append(name)
+    return caveats + [f"An earlier rlkit trained {', '.join(names)}{text}." for text, names in earlier.items()]
 
 
 def about_the_runs(runs: list[Run], metric: str) -> list[str]:
-    """Their scores may not measure the same thing, or cannot tell the arms apart."""
+    """Their scores cannot tell the arms apart, or their code changed under them."""
     caveats = []
-    if _varies(run.facts.get("held_out_fingerprint") for run in runs):
-        caveats.append("The runs were scored on different held-out prompts.")
-    if metric == "reward" and any(_varies(run.settings.get(key) or "" for run in runs) for key in REWARD_KEYS):
-        caveats.append("The runs have different rewards, so their scores do not mean the same.")
     if len(runs) > 1 and metric == "accuracy" and (scores := {run.score(metric) for run in runs}) in ({0}, {1}):
         caveats.append(
             f"Every run has an accuracy of {scores.pop():.0%}, so the arms cannot be told apart. Use "
@@ -26,9 +55,6 @@ def about_the_runs(runs: list[Run], metric: str) -> list[str]:
         )
     elif len(runs) > 1 and {run.score(metric) for run in runs} == {0}:
         caveats.append("Every run scores 0, so the arms cannot be told apart. Use easier prompts, or train for longer.")
-    code = [run.facts.get("code_fingerprints", {}) for run in runs]
-    edited = [name for name in sorted({name for own in code for name in own}) if _varies(own.get(name) for own in code)]
-    caveats += [f"{name} was not the same in all runs. Redo those from before the edit." for name in edited]
     changes = [(run, change) for run in runs for change in run.facts.get("code_changes", [])]
     return caveats + [f"{c['file']} was edited during {run.path}, from step {c['step']} on." for run, c in changes]
 
@@ -37,12 +63,15 @@ def about_tuning(study: Study) -> list[str]:
     settings = [next((run.settings for run in arm.runs.values() if run.settings), {}) for arm in study.arms]
     caveats = []
     for key, switches in SCALING.items():
+        if key == "beta" and any(own.get("advantage") in WHITENED for own in settings):
+            switches += ("kl_placement",)  # these whiten a KL in the reward together with the reward
         differing = [f"`{name}`" for name in switches if _varies(own.get(name) for own in settings)]
         if differing and key not in study.searched and any(own.get(key) for own in settings):
             effect = "step size" if key == "learning_rate" else "`beta`"
             caveats.append(
-                f"The arms were not tuned, and differ in {', '.join(differing)}, which changes the effective {effect}. "
-                f"A verdict may only say which arm suits this `{key}`. Put `{key}` under `tune`, with several values."
+                f"`{key}` was not tuned, and the arms differ in {', '.join(differing)}, which changes the effective "
+                f"{effect}. A verdict may only say which arm suits this `{key}`. "
+                f"Put `{key}` under `tune`, with several values."
             )
     if stale := [arm.name for arm in study.arms if arm.is_untuned(study.metric)]:
         caveats.append(

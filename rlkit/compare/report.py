@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.compare.figures import FIGURES, FORMATS, draw_figures
 from rlkit.compare.study import AXES, Run, Study, differing_keys, title_of
-from rlkit.compare.summary import summarise
+from rlkit.compare.summary import INCOMPARABLE, summarise
 from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables, write_csv
 from rlkit.errors import counted
 from rlkit.files import write_json, write_text
@@ -88,7 +88,7 @@ def _lead(study: Study, summary: dict[str, Any]) -> str:
         return "Too few seeds have finished to compare the arms."
     within = f"the same to within {summary['margin']:g}" if summary["margin"] else ""
     words = {"better": "better", "worse": "worse", "same": within, "unclear": "not clearly different on these seeds"}
-    words["too few"] = "without enough finished runs"
+    words |= {INCOMPARABLE: INCOMPARABLE, "too few": "without enough finished runs"}
     clauses = []
     for verdict, said in words.items():
         arms = [arm for arm in others if (arm["verdict"] if arm["pairs"] > 1 else "too few") == verdict]

@@ -54,6 +54,9 @@ def _settle(job: SweepJob, status: int) -> str:
         return "finished" if status == 0 else f"could not be extended; see {job.log}"
     if facts.get("status") == "interrupted":
         return "was interrupted"
+    if status == -signal.SIGKILL:  # by a person or the system, which says nothing about the run's settings
+        folder.update(status="interrupted", error="killed by signal 9")
+        return "was killed, perhaps for lack of memory"
     if facts.get("status") != "failed" or "versions" not in facts:
         last = job.log.read_text(errors="replace").strip().rpartition("\n")[2]
         folder.update(status="failed", error=f"killed by signal {-status}" if status < 0 else last)

@@ -1,17 +1,18 @@
 """Runs as they are on the disk, finished or not, grouped into arms."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from rlkit.compare.pooling import why_apart
 from rlkit.compare.statistics import Design
 from rlkit.errors import InputError, check_format
-from rlkit.files import read_json
-from rlkit.runs.folder import LATER_KEYS, RunFolder
+from rlkit.files import FORMAT_VERSION, read_json
+from rlkit.runs.folder import Record, RunFolder
+from rlkit.runs.migrations import READING_KEYS
 
-FORMAT_VERSION = 1
 MANIFEST = "sweep.json"
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}
 # The scores that are no reward function's, each with its name in the logs.
@@ -22,33 +23,23 @@ METRICS = {
     "length": "eval_completions/mean_length",
 }
 LOWER_IS_BETTER = ("kl", "length")
-REWARD_KEYS = (
-    "reward_funcs",
-    "reward_weights",
-    "reward_model_name_or_path",
-    "reward_model_label",
-    "reward_ensemble",
-    "environment",
-)
+LEFT_OUT = "left out"
 # Runs that differ only in these are seeds of one arm.
-_INCIDENTAL = ("seed", "output_dir", "run_name")
+_INCIDENTAL = ("seed", "output_dir", "run_name", "max_concurrent_calls")
 
 
 @dataclass
-class Run:
+class Run(Record):
     path: Path
-    facts: dict[str, Any]
     metrics: list[dict[str, Any]]
     evaluation: dict[str, Any]
     alarms: list[dict[str, Any]]
-    settings: dict[str, Any]
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
-        settings = folder.settings() if (path / "recipe.yaml").is_file() else {}
-        logs = folder.log("metrics"), folder.evaluation(), folder.log("alarms")
-        return cls(path, folder.facts(), *logs, settings)
+        record, logs = folder.record(), (folder.log("metrics"), folder.evaluation(), folder.log("alarms"))
+        return cls(record.facts, record.settings, path, *logs)
 
     @property
     def status(self) -> str:
@@ -56,7 +47,7 @@ class Run:
 
     @property
     def has_ended(self) -> bool:
-        return self.status in ("finished", "failed")
+        return self.status in ("finished", "failed", LEFT_OUT)
 
     def score(self, metric: str) -> float | None:
         """The final held-out score."""
@@ -216,7 +207,25 @@ def _read_arm(sweep: Path, manifest: dict[str, Any], arm: dict[str, Any]) -> Arm
             run_path(sweep, trial_folder(arm["folder"], trial["folder"]), seed) for seed in manifest["tuning_seeds"]
         )
         trials.append(Trial(trial["name"], trial["values"], [*map(Run.read, paths)]))
-    return Arm(arm["name"], arm["settings"], runs, trials)
+    return Arm(arm["name"], arm["settings"], _of_one_kind(runs), trials)
+
+
+def _of_one_kind(runs: dict[int, Run]) -> dict[int, Run]:
+    """Where an arm's runs had other data, code or formulas, only the largest kind of them keeps its results."""
+    kinds: list[list[Run]] = []
+    for run in (run for run in runs.values() if run.metrics or run.status == "finished"):
+        if kind := next((kind for kind in kinds if not why_apart(kind[0], run)), None):
+            kind.append(run)
+        else:
+            kinds.append([run])
+    kinds.sort(key=lambda kind: -sum(run.status == "finished" for run in kind))
+    strays = {run.path: why_apart(kinds[0][0], run) for kind in kinds[1:] for run in kind}
+
+    def left_out(run: Run) -> Run:
+        error = f"It is not like {kinds[0][0].path.name}: {strays[run.path]}."
+        return replace(run, facts=run.facts | {"status": LEFT_OUT, "error": error}, metrics=[], evaluation={})
+
+    return {seed: left_out(run) if strays.get(run.path) else run for seed, run in runs.items()}
 
 
 def _runs_in(folder: Path) -> list[Path]:
@@ -231,7 +240,7 @@ def _group(paths: list[Path]) -> list[Arm]:
     for path in paths:
         run = Run.read(path)
         seed, settings = run.settings.get("seed", 0), {k: v for k, v in run.settings.items() if k not in _INCIDENTAL}
-        arm = next((arm for arm in arms if _alike(run, next(iter(arm.runs.values()))) and seed not in arm.runs), None)
+        arm = next((arm for arm in arms if seed not in arm.runs and _joins(run, arm)), None)
         if arm is None:
             name = path.resolve().name
             name = path.resolve().parent.name if name.startswith("seed-") else name
@@ -242,14 +251,17 @@ def _group(paths: list[Path]) -> list[Arm]:
     return [Arm(arm.name, {key: arm.settings.get(key) for key in keys}, arm.runs) for arm in arms]
 
 
-def _alike(first: Run, second: Run) -> bool:
-    """A key that only a later rlkit saves counts with its old value, and two names for the same answers as one."""
-    one, other = (LATER_KEYS | run.settings for run in (first, second))
-    keys = (one.keys() & other.keys()).difference(_INCIDENTAL)
+def _joins(run: Run, arm: Arm) -> bool:
+    return same_settings(run, next(iter(arm.runs.values()))) and not any(why_apart(run, o) for o in arm.runs.values())
+
+
+def same_settings(first: Run, second: Run) -> bool:
+    """Apart from the seed. Two ways to read the same prompts and answers count as one."""
+    keys = (first.settings.keys() & second.settings.keys()).difference(_INCIDENTAL)
     data = [run.facts.get("data_fingerprint") for run in (first, second)]
     if data[0] and data[0] == data[1]:
-        keys -= {"dataset_answer_column", "legacy_data"}
-    return all(one[key] == other[key] for key in keys)
+        keys -= READING_KEYS
+    return all(first.settings[key] == second.settings[key] for key in keys)
 
 
 def differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:

@@ -11,9 +11,11 @@ import numpy as np
 from rlkit.compare import caveats
 from rlkit.compare.readings import Reading, at_kl, at_total, highest_kl
 from rlkit.compare.statistics import Comparison, Estimate, compare, estimate, over_seeds_and_prompts
-from rlkit.compare.study import FORMAT_VERSION, Arm, Run, Study, score_in
+from rlkit.compare.study import Arm, Run, Study, score_in
+from rlkit.files import FORMAT_VERSION
 
 Scores = dict[int, float]  # by seed
+INCOMPARABLE = "not comparable"
 
 
 def summarise(study: Study) -> dict[str, Any]:
@@ -24,7 +26,7 @@ def summarise(study: Study) -> dict[str, Any]:
         row | {"settings": arm.settings} | _details(study, arm, scores)
         for arm, scores, row in zip(study.arms, final, _against_baseline(study, final), strict=True)
     ]
-    doubts = caveats.about_the_runs(finished, metric) + caveats.about_tuning(study)
+    doubts = caveats.about_the_arms(study) + caveats.about_the_runs(finished, metric) + caveats.about_tuning(study)
     doubts += caveats.about_the_design(study) + _reversals(study, final)
     summary = {"format_version": FORMAT_VERSION, "metric": metric, "margin": study.margin, "caveats": doubts}
     summary |= {"arms": arms, "main_effects": _main_effects(study, final)}
@@ -66,6 +68,7 @@ def _at_equal_kl(study: Study) -> dict[str, Any] | None:
         pairs = [tuple(at_kl(run, study.metric, kl) for run in pair) for pair, kl in reached]
         differences = [own.score - base.score for own, base in pairs]
         comparison = compare(differences, study.design(len(study.arms) - 1), _resolution(study, arm))
+        comparison = _withheld(comparison) if caveats.incomparable(study, arm) else comparison
         row = {"name": arm.name, "kl": _mean(kl for _, kl in reached), **_fields(comparison)}
         rows.append(_unless_crude(row, pairs))
     return {"arms": rows} if any(row["pairs"] for row in rows) else None
@@ -73,7 +76,8 @@ def _at_equal_kl(study: Study) -> dict[str, Any] | None:
 
 def _unless_crude(row: dict[str, Any], pairs: Sequence[Sequence[Reading]]) -> dict[str, Any]:
     """A straight line from the start underrates the faster arm, and the interval knows nothing of that."""
-    crude = row["verdict"] != "baseline" and 4 * sum(any(one.crude for one in pair) for pair in pairs) > len(pairs)
+    compared = row["verdict"] not in ("baseline", INCOMPARABLE)
+    crude = compared and 4 * sum(any(one.crude for one in pair) for pair in pairs) > len(pairs)
     return row | {"crude": crude} | ({"verdict": "unclear", "seeds_needed": None} if crude else {})
 
 
@@ -85,7 +89,8 @@ def _mean(values: Iterable[float | None]) -> float | None:
 def _details(study: Study, arm: Arm, scores: Scores) -> dict[str, Any]:
     done, metric = [arm.runs[seed] for seed in scores], study.metric
     rewards = dict.fromkeys(name for run in done for name in run.evaluation["after"].get("rewards", {}))
-    wider = _covering_prompts(study, arm) if arm is not study.arms[0] else Estimate(0)
+    compared = arm is not study.arms[0] and not caveats.incomparable(study, arm)
+    wider = _covering_prompts(study, arm) if compared else Estimate(0)
     held_out_kl = _mean(run.score("kl") for run in done)
     return {
         "tuned": arm.tuned(metric),
@@ -150,6 +155,10 @@ def _fields(comparison: Comparison) -> dict[str, Any]:
     }
 
 
+def _withheld(comparison: Comparison) -> Comparison:
+    return Comparison(Estimate(comparison.difference.n), INCOMPARABLE)
+
+
 def _paired(scores: Scores, baseline: Scores) -> list[float]:
     return [score - baseline[seed] for seed, score in scores.items() if seed in baseline]
 
@@ -159,9 +168,12 @@ def _against_baseline(study: Study, scores: list[Scores]) -> list[dict[str, Any]
     for arm, own in zip(study.arms, scores, strict=True):
         if rows:
             comparison = compare(_paired(own, scores[0]), study.design(len(scores) - 1), _resolution(study, arm))
+            comparison = _withheld(comparison) if caveats.incomparable(study, arm) else comparison
         else:
             comparison = Comparison(estimate(_paired(own, own)), "baseline")
         mean = estimate(list(own.values()), study.design(1).alpha)
+        if study.metric == "accuracy" and mean.low is not None and mean.high is not None:
+            mean = replace(mean, low=max(0.0, mean.low), high=min(1.0, mean.high))
         rows.append({"name": arm.name, **vars(mean), **_fields(comparison)})
     return rows
 
@@ -169,18 +181,18 @@ def _against_baseline(study: Study, scores: list[Scores]) -> list[dict[str, Any]
 def _effect(study: Study, scores: list[Scores], key: str, value: Any, among: dict[str, Any]) -> Comparison:
     """A value of a grid's key against its first, averaged within each seed over the arms that have `among`."""
 
-    def level(wanted: dict[str, Any]) -> Scores:
-        cells = [
-            own
-            for arm, own in zip(study.arms, scores, strict=True)
-            if all(arm.settings[name] == setting for name, setting in wanted.items())
-        ]
-        return {seed: fmean(cell[seed] for cell in cells) for seed in cells[0] if all(seed in cell for cell in cells)}
+    def cells(wanted: dict[str, Any]) -> list[int]:
+        return [at for at, arm in enumerate(study.arms) if all(arm.settings[k] == v for k, v in wanted.items())]
 
-    differences = _paired(level(among | {key: value}), level(among | {key: study.grid[key][0]}))
-    return compare(
-        differences, study.design(sum(len(values) - 1 for values in study.grid.values())), _resolution(study)
-    )
+    def level(arms: list[int]) -> Scores:
+        shared = [seed for seed in scores[arms[0]] if all(seed in scores[at] for at in arms)]
+        return {seed: fmean(scores[at][seed] for at in arms) for seed in shared}
+
+    own, first = cells(among | {key: value}), cells(among | {key: study.grid[key][0]})
+    design = study.design(sum(len(values) - 1 for values in study.grid.values()))
+    comparison = compare(_paired(level(own), level(first)), design, _resolution(study))
+    pairs = ((study.arms[at], study.arms[base]) for at, base in zip(own, first, strict=True))
+    return _withheld(comparison) if any(caveats.incomparable(study, *pair) for pair in pairs) else comparison
 
 
 def _main_effects(study: Study, scores: list[Scores]) -> list[dict[str, Any]]:

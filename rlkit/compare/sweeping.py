@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.arms import concerns, prepare_arm, prepare_arms, unfinished_runs
+from rlkit.compare.arms import concerns, outdated_runs, prepare_arm, prepare_arms, unfinished_runs
 from rlkit.compare.report import REPORT_FILES, write_report
 from rlkit.compare.resources import Resources
 from rlkit.compare.scheduler import Scheduler, SweepJob
-from rlkit.compare.study import FORMAT_VERSION, MANIFEST, Run, read_manifest, read_study, run_path, trial_folder
+from rlkit.compare.study import MANIFEST, Run, read_manifest, read_study, run_path, trial_folder
 from rlkit.compare.summary import open_arms
 from rlkit.compare.sweep_file import Sweep, folder_name
 from rlkit.errors import InputError, counted
-from rlkit.files import read_json, to_json
+from rlkit.files import FORMAT_VERSION, read_json, to_json
 from rlkit.ownership import Ledger
 from rlkit.runs.handover import hand_over
 from rlkit.runs.preparation import Prepared
@@ -48,11 +48,21 @@ class Stages:
     share: slice
     scheduler: Scheduler
     own: list[Path] = field(default_factory=list)  # the runs of this shard
+    outdated: dict[Path, str] = field(default_factory=dict)  # of all shards, in the stages so far
 
     def todo(self, cells: list[Cell], seeds: list[int]) -> list[tuple[Cell, int]]:
         """Seed by seed, so that a sweep that is cut short has pairs to compare."""
         self.own += [self.path(cell, seed) for cell, seed in self.mine(cells, seeds)]
         left = {c.folder: unfinished_runs(c.prepared, {s: self.path(c, s) for s in seeds}, c.fix) for c in cells}
+        for cell in cells:
+            self.outdated |= outdated_runs(cell.prepared, [self.path(cell, seed) for seed in seeds])
+        if self.outdated and any(left.values()):
+            runs = ", ".join(map(str, list(self.outdated)[:6])) + (" and more" if len(self.outdated) > 6 else "")
+            raise InputError(
+                f"An earlier rlkit trained {runs}, before this correction: {next(iter(self.outdated.values()))}. "
+                "New runs cannot be pooled with those. Move them away to have them done again, or change the sweep's "
+                "`output_dir`. `rlkit report` shows the sweep as it is."
+            )
         return [(cell, seed) for cell, seed in self.mine(cells, seeds) if seed in left[cell.folder]]
 
     def mine(self, cells: list[Cell], seeds: list[int]) -> list[tuple[Cell, int]]:

@@ -11,23 +11,50 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlkit.errors import InputError, RunError, check_format
-from rlkit.files import append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
+from rlkit.files import FORMAT_VERSION, append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
 from rlkit.ownership import Ledger
-from rlkit.runs import yaml_file
+from rlkit.runs import migrations, yaml_file
 from rlkit.runs.relocation import PATH_KEYS, relocated
 from rlkit.secrets import conceal, masked, without_secrets
 from rlkit.unrecorded import RECIPE_HEADER
 
-FORMAT_VERSION = 1
 LOGS = ("metrics", "rollouts", "alarms")
 WEIGHTS = ("checkpoint-*", "*.safetensors", "pytorch_model*.bin")
-# The keys that format 1 does not save and that change a run on their own, each with the value that it had there.
-LATER_KEYS = {
-    **dict.fromkeys(["environment", "tools", "max_turns", "max_turn_length", "max_tool_calling_iterations"]),
-    **dict.fromkeys(["skip_solved", "success_reward", "off_policy_mask_threshold", "ref_model_name_or_path"]),
-    **{"sync_ref_model": False, "eval_on_spare": False, "multi_objective_aggregation": "sum_then_normalize"},
-}
 logger = logging.getLogger("rlkit")
+
+
+@dataclass
+class Record:
+    """What a run says of itself, in run.json and recipe.yaml."""
+
+    facts: dict[str, Any]
+    settings: dict[str, Any]
+
+    @property
+    def is_old(self) -> bool:
+        return is_old(self.facts)
+
+    @property
+    def uncorrected(self) -> list[str]:
+        """The corrections that apply to the run, and that its first steps, or all of them, went without."""
+        return (
+            migrations.corrections_for(self.settings, self.facts) if self.is_old else self.facts.get("uncorrected", [])
+        )
+
+    def old_defaults(self) -> dict[str, Any]:
+        """What it needs to go on as it began, if an earlier rlkit began it. Finding out may take reading its data."""
+        kept = migrations.old_defaults(self.settings) if self.is_old else self.facts.get("old_defaults", {})
+        return kept | ({"legacy_data": True} if self.settings.get("legacy_data") else {})
+
+
+def is_old(facts: dict[str, Any]) -> bool:
+    """Whether an earlier rlkit was the last to train the run."""
+    return facts.get("format_version", FORMAT_VERSION) < FORMAT_VERSION
+
+
+def last_code(facts: dict[str, Any]) -> dict[str, str]:
+    """The fingerprint of each of the user's files, as the run last had it."""
+    return facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
 
 
 @dataclass(frozen=True)
@@ -50,9 +77,12 @@ class RunFolder:
         return facts
 
     def update(self, **changes: Any) -> None:
-        facts = self.facts() | {"format_version": FORMAT_VERSION} | changes
+        facts = {"format_version": FORMAT_VERSION} | self.facts() | changes
         for file in (self.ledger.claim("run.json"), self.ledger.private / "run.json"):
             write_json(file, facts)
+
+    def record(self) -> Record:
+        return Record(self.facts(), self.settings() if (self.path / "recipe.yaml").is_file() else {})
 
     def record_failure(self, status: str, error: str) -> None:
         """Any process may call this. The first error is kept, since the others only follow from it."""
@@ -67,7 +97,9 @@ class RunFolder:
         """With what was detected, the paths where their files are now, and none of the secrets of format 1."""
         entries = yaml_file.read_mapping(self.path / "recipe.yaml")
         settings = {key: without_secrets(conceal(entry.value, key)) for key, entry in entries.items()}
-        return self.facts().get("detected", {}) | settings | self.relocated(settings)
+        facts = self.facts()
+        settings = migrations.with_later_keys(settings) if facts else settings
+        return facts.get("detected", {}) | settings | self.relocated(settings)
 
     def relocated(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The paths among these saved settings that have moved with the run."""
@@ -106,10 +138,16 @@ class RunFolder:
         return any(any(self.path.glob(pattern)) for pattern in WEIGHTS)
 
     def rewind(self, step: int) -> None:
-        """Forget what was recorded after a step, which is about to be recorded again."""
+        """Forget what was recorded after a step, which is about to be recorded again.
+
+        A run that starts again from its first step keeps its logs under other names.
+        """
         for name in LOGS:
             if (self.path / f"{name}.jsonl").exists():
-                self.rewrite_log(name, [record for record in self.log(name) if step and record["step"] <= step])
+                records = self.log(name)
+                if records and not step:
+                    append_lines(self.ledger.claim(f"{name}.earlier.jsonl"), records)
+                self.rewrite_log(name, [record for record in records if step and record["step"] <= step])
         if "after" in (evaluation := self.evaluation()):
             self.save_evaluation({side: scores for side, scores in evaluation.items() if side == "before"})
 

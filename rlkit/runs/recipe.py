@@ -27,6 +27,7 @@ from rlkit.rewards import gym
 from rlkit.runs.bundled import locate
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.keys import FIELDS, convert, takes_null
+from rlkit.runs.migrations import with_later_keys
 from rlkit.runs.parts import ADAPTER, CRITIC, PARTS, idle_keys, require_choice
 from rlkit.runs.relocation import PATH_KEYS, split_function
 from rlkit.runs.settings import RunSettings
@@ -152,15 +153,14 @@ def _preset_notes(own: Layer, entries: Layer) -> list[str]:
 
 
 def _read(path: Path) -> Layer:
-    """The recipe that a run has saved follows its project to a new place, and keeps the data that it had."""
+    """The recipe that a run has saved follows its project to a new place, and keeps the defaults that it had."""
     layer = read_mapping(path)
     if path.name == "recipe.yaml" and path.with_name("run.json").exists():
-        moved = RunFolder(path.parent).relocated({key: entry.value for key, entry in layer.items()})
-        layer |= layer_of(moved, str(path)) if moved else {}
-        if "legacy_data" not in layer:
-            layer |= layer_of({"legacy_data": True}, str(path))
-            if (column := layer.get("dataset_answer_column")) and column.value == "solution":
-                del layer["dataset_answer_column"]  # the default of its time, and not a choice
+        folder, saved = RunFolder(path.parent), {key: entry.value for key, entry in layer.items()}
+        record = folder.record()
+        today = with_later_keys(saved) | folder.relocated(saved) | (record.old_defaults() if record.is_old else {})
+        changed = {key: value for key, value in today.items() if key not in saved or saved[key] != value}
+        layer |= layer_of(changed, str(path)) if changed else {}
     return layer
 
 

@@ -1,19 +1,22 @@
 """Decide what a command means for a folder that may already hold a run."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from rlkit.data.settings import AUTO
+from rlkit import checkpoints
 from rlkit.errors import InputError
 from rlkit.rollouts.rewards import as_list
-from rlkit.runs.folder import LATER_KEYS, RunFolder
+from rlkit.runs.folder import RunFolder, is_old
 from rlkit.runs.identity import is_model_entry, source_digest
-from rlkit.runs.recipe import Recipe
+from rlkit.runs.migrations import READING_KEYS
+from rlkit.runs.recipe import Recipe, load_recipe, peek
 from rlkit.runs.relocation import PATH_KEYS, split_function
+from rlkit.runs.yaml_file import Layer, dump
 
 LAYOUT_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
 FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
@@ -26,7 +29,7 @@ FREE_KEYS = frozenset(
     vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization monitors stop_on_alarm
     vllm_group_port vllm_server_timeout logging_steps logging_strategy logging_first_step reward_warning_seconds
     hub_strategy hub_always_push hub_private_repo hub_revision sampling_token_budget compile_decoder
-    max_concurrent_calls call_timeout eval_kl
+    max_concurrent_calls call_timeout eval_kl dataset_encoding eval_dataset_encoding
     """.split()
 )
 
@@ -39,17 +42,44 @@ class Standing:
     finished: bool = False
 
 
-def with_stored_data(recipe: Recipe) -> Recipe:
-    """A run from before `legacy_data` existed goes on with the data that it had."""
-    folder = RunFolder(Path(recipe.args.output_dir))
-    if "legacy_data" in recipe.given or not os.path.isfile(folder.path / "run.json"):
-        return recipe
-    with suppress(InputError):  # a damaged run is for `standing` to report
-        if "legacy_data" not in folder.settings() and (facts := folder.facts()) and not _is_void(folder, facts):
-            note = f"An earlier rlkit started the run in {folder.path}, so its data is read with `legacy_data: true`."
-            data, settings = replace(recipe.data, legacy_data=True), recipe.settings | {"legacy_data": True}
-            return replace(recipe, data=data, settings=settings, notes=[*recipe.notes, note])
+def load_to_resume(source: str, layers: Sequence[Layer], processes: int = 1) -> Recipe:
+    """The recipe, with the defaults that the run in its `output_dir` had, if an earlier rlkit began that."""
+    folder = RunFolder(Path(peek(source, layers, "output_dir")["output_dir"]).expanduser())
+    recipe = load_recipe(source, layers, processes, defaults := defaults_of(folder))
+    recipe.notes += notes_on(defaults, recipe, folder.path)
     return recipe
+
+
+def with_stored_data(recipe: Recipe) -> Recipe:
+    kept = defaults_of(RunFolder(Path(recipe.args.output_dir)))
+    kept = {key: value for key, value in kept.items() if key in READING_KEYS and key not in recipe.given}
+    return replace(recipe, data=replace(recipe.data, **kept), settings=recipe.settings | kept)
+
+
+def defaults_of(folder: RunFolder) -> dict[str, Any]:
+    """Empty unless the folder holds a run that needs other defaults than today's."""
+    with suppress(InputError):  # a damaged run is for `standing` to report
+        if os.path.isfile(folder.path / "run.json") and not _is_void(folder, folder.facts()):
+            return folder.record().old_defaults()
+    return {}
+
+
+def notes_on(defaults: dict[str, Any], recipe: Recipe, path: Path) -> list[str]:
+    """Names the defaults that a user would notice. All of them go into the run's recipe.yaml."""
+    noticed = ("legacy_data", "use_chat_template", "dataset_answer_column", "dataset_encoding")
+    kept = {key: value for key, value in defaults.items() if key in READING_KEYS and key not in recipe.places}
+    named = ", ".join(f"`{line}`" for line in dump({key: kept[key] for key in noticed if key in kept}).splitlines())
+    how = f", with {named}" if kept.keys() & noticed else ""
+    return [f"An earlier rlkit started {path}, so its data is read as it was then{how}."] if kept else []
+
+
+def from_its_weights(folder: RunFolder) -> str:
+    """A sentence, with a space after it, on starting a new run where this one is. Empty if it has saved nothing."""
+    whole = folder.path if any(folder.path.glob("*.safetensors")) else None
+    weights = whole if folder.facts().get("status") == "finished" else checkpoints.newest_complete(folder.path)
+    if not (weights := weights or whole):
+        return ""
+    return f"To go on from its weights, pass `--model_name_or_path {weights}` and a new `--output_dir`. "
 
 
 def _is_void(folder: RunFolder, facts: dict[str, Any]) -> bool:
@@ -74,11 +104,9 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
             f"{folder.path / 'recipe.yaml'} is damaged: it lacks `{lost[0]}`. Restore it from a copy. Or: {fix}"
         )
     ignored = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS, *PATH_KEYS}
-    legacy = "legacy_data" not in saved
-    if legacy and (saved.get("dataset_answer_column"), now["dataset_answer_column"]) == ("solution", AUTO):
-        ignored.add("dataset_answer_column")  # each is its version's default
+    if is_old(facts) or saved["legacy_data"]:
+        ignored |= READING_KEYS  # their defaults have changed, so the prompts and answers themselves decide
     differing = _fit_batch(saved, facts["recipe_processes"], recipe)
-    saved = LATER_KEYS | saved
     differing += [key for key in saved if key in now and key not in ignored and saved[key] != now[key]]
     longer = _length(now, facts) > _length(saved, facts)
     if not longer and _length(now, facts) != _length(saved, facts):
@@ -87,8 +115,13 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
         changes = "; ".join(f"`{key}` was {saved[key]}, is {now[key]}" for key in differing)
         raise InputError(f"{folder.path} holds a run with other settings: {changes}. {fix}")
     if change := _other_data(facts, data):
-        if legacy and not recipe.data.legacy_data:
+        if saved["legacy_data"] and not recipe.data.legacy_data:
             fix = f"An earlier rlkit started it: pass `--legacy_data true` to read the data as it did. Or: {fix}"
+        elif is_old(facts):
+            saved_recipe = f"`rlkit train {folder.path / 'recipe.yaml'}` has the settings that it read its data with"
+            fix = f"An earlier rlkit started it: {saved_recipe}. Or: {fix}"
+        raise InputError(f"{folder.path} holds a run whose {change}. {fix} {from_its_weights(folder)}".strip())
+    if not is_old(facts) and (change := other_columns(facts, data)):
         raise InputError(f"{folder.path} holds a run whose {change}. {fix}")
     return Standing(holds_run=True, finished=facts["status"] == "finished" and not longer)
 
@@ -99,11 +132,16 @@ def _length(settings: dict[str, Any], facts: dict[str, Any]) -> float:
 
 
 def _other_data(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
-    """Where a file is does not matter. A run of format 1 has no fingerprints of the other columns."""
+    """Where a file is does not matter."""
     if facts["data_fingerprint"] != data["data_fingerprint"]:
         return "`dataset_name` had other prompts or answers"
     if facts.get("held_out_fingerprint", data["held_out_fingerprint"]) != data["held_out_fingerprint"]:
         return "held-out data had other prompts or answers, so its scores could not be compared"
+    return None
+
+
+def other_columns(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
+    """A run of rlkit 0.1.0 has no fingerprints of these."""
     for name, before in facts.get("column_fingerprints", {}).items():
         now = data["column_fingerprints"].get(name, {})
         if edited := [f"`{column}`" for column in before | now if before.get(column) != now.get(column)]:

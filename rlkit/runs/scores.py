@@ -23,6 +23,13 @@ def score_held_out(trainer: GRPOTrainer) -> dict[str, Any]:
     }
 
 
+def score_before(trainer: GRPOTrainer, folder: RunFolder) -> None:
+    say(f"Scoring {len(trainer.eval_dataset)} held-out prompts before training.")
+    before = score_held_out(trainer)
+    if trainer.is_world_process_zero():
+        folder.save_evaluation({"before": before})
+
+
 class ScoreBefore(TrainerCallback):
     """Scores once training has begun, when the model has its final device and precision."""
 
@@ -31,10 +38,7 @@ class ScoreBefore(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step == 0:
-            say(f"Scoring {len(self.trainer.eval_dataset)} held-out prompts before training.")
-            before = score_held_out(self.trainer)
-            if state.is_world_process_zero:
-                self.folder.save_evaluation({"before": before})
+            score_before(self.trainer, self.folder)
 
 
 def score_rows(evaluation: dict[str, Any]) -> list[list[str]]:

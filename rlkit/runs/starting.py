@@ -12,14 +12,15 @@ import torch
 from rlkit import checkpoints
 from rlkit.config.launch import zero_stage
 from rlkit.errors import InputError
-from rlkit.files import checkpoints_in
+from rlkit.files import FORMAT_VERSION, checkpoints_in
 from rlkit.ownership import CARD
 from rlkit.rollouts.rewards import as_list
-from rlkit.runs.folder import RunFolder
+from rlkit.runs.folder import RunFolder, last_code
 from rlkit.runs.identity import code_fingerprints, source_facts
+from rlkit.runs.migrations import READING_KEYS, changes_scores, corrections_for, in_words
 from rlkit.runs.recipe import Recipe
 from rlkit.runs.relocation import PATH_KEYS
-from rlkit.runs.resuming import LENGTH_KEYS, Standing, check_sources
+from rlkit.runs.resuming import LENGTH_KEYS, Standing, check_sources, from_its_weights, other_columns
 from rlkit.terminal import note, say
 from rlkit.trainers.grpo import GRPOTrainer
 from rlkit.trainers.saving import ELSEWHERE, MODEL_FILES, WEIGHTS, checkpoint_names
@@ -66,14 +67,22 @@ def begin(
     checkpoint = _checkpoint(folder, trainer, found)
     step = checkpoints.step_of(checkpoint) if checkpoint else 0
     facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **_machine(trainer)}
-    facts |= data | {"source_fingerprints": sources}
+    facts |= data | {"source_fingerprints": sources, "format_version": FORMAT_VERSION}
     folder.forget_failure()
 
     if found.holds_run:
+        record, code = folder.record(), code_fingerprints(recipe)
+        edited = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
+        if record.is_old:
+            facts |= {"old_defaults": record.old_defaults()} | _corrections(record.uncorrected, step)
+            if change := other_columns(record.facts, data):
+                note(f"Its prompts and answers are the same, but its {change}. Rewards get what the file holds.")
         folder.rewind(step)
-        changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS)}
-        folder.save_settings(folder.settings() | changed, folder.facts().get("detected", {}))
-        folder.update(**facts, **_code_history(folder.facts(), code_fingerprints(recipe), step))
+        if (edited or (record.is_old and changes_scores(record.uncorrected))) and folder.evaluation():
+            folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
+        changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
+        folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
+        folder.update(**facts, **_code_history(record.facts, code, step))
         return checkpoint
     if checkpoint and folder.path.resolve() == checkpoint.resolve().parent:
         raise InputError(f"`--overwrite` would delete {checkpoint}. Resume it into another `output_dir`.")
@@ -82,8 +91,18 @@ def begin(
     folder.save_settings(recipe.settings, recipe.detected)
     epoch_steps = len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps
     facts |= {"recipe_processes": args.world_size, "epoch_steps": epoch_steps, "detected": recipe.detected}
+    if checkpoint and (checkpoints.manifest(checkpoint) or {})["format_version"] < FORMAT_VERSION:
+        facts |= _corrections(corrections_for(recipe.settings, data), step)
     folder.update(**facts, code_fingerprints=code_fingerprints(recipe))
     return checkpoint
+
+
+def _corrections(names: list[str], step: int) -> dict[str, Any]:
+    """The entries of run.json for a run whose first steps an earlier rlkit took."""
+    if not names or not step:
+        return {}
+    note(f"From step {step + 1} on, these corrections apply to the run: {in_words(names)}.")
+    return {"uncorrected": names, "migrated_at_step": step}
 
 
 def _checkpoint(folder: RunFolder, trainer: GRPOTrainer, found: Standing) -> Path | None:
@@ -97,7 +116,10 @@ def _checkpoint(folder: RunFolder, trainer: GRPOTrainer, found: Standing) -> Pat
         checkpoints.check_resumable(checkpoint, trainer.layout())
         say(f"Resuming from {checkpoint}.")
     elif found.holds_run:
-        note(f"{folder.path} has no complete checkpoint, so the run starts again from its first step.")
+        note(
+            f"{folder.path} has no complete checkpoint, so the run starts again from its first step. "
+            "Any logs so far are kept as `*.earlier.jsonl`."
+        )
     return checkpoint
 
 
@@ -106,10 +128,8 @@ def _refuse_to_start_over(folder: RunFolder) -> None:
     sealed = any((path / checkpoints.MANIFEST).exists() for path in checkpoints_in(folder.path))
     if not sealed and not folder.facts().get("steps"):
         return
-    weights = any(folder.path.glob("*.safetensors"))
-    go_on = f"To go on from its weights, pass `--model_name_or_path {folder.path}` and a new `--output_dir`. " * weights
     raise InputError(
-        f"The run in {folder.path} has no whole checkpoint left to go on from. {go_on}"
+        f"The run in {folder.path} has no whole checkpoint left to go on from. {from_its_weights(folder)}"
         "To start it again and lose its results, pass `--overwrite`."
     )
 

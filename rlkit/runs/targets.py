@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
 
@@ -9,11 +10,12 @@ from rlkit import checkpoints
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.validation import PARAMETERS
 from rlkit.data.prompts import load_prompts
+from rlkit.data.settings import DataSettings
 from rlkit.errors import InputError
-from rlkit.rewards.text import text_of
 from rlkit.runs.bundled import bundled
 from rlkit.runs.folder import RunFolder
 from rlkit.runs.identity import fingerprint, source_digest
+from rlkit.runs.migrations import READING_KEYS, changes_scores, in_words
 from rlkit.runs.preparation import Prepared, prepare
 from rlkit.runs.recipe import Recipe, load_recipe
 from rlkit.runs.yaml_file import Layer, layer_of
@@ -83,6 +85,14 @@ def find_target(name: str, overrides: Layer) -> Target:
     # Other data replaces the run's held-out prompts too.
     other_data = bool(overrides.keys() & {"dataset_name", "task"})
     cleared = dict.fromkeys(["eval_dataset_name", "test_split_size", "dataset_config"] if other_data else [])
+    if other_data:
+        cleared |= dict.fromkeys(
+            ["dataset_train_split", "dataset_test_split", "dataset_encoding", "eval_dataset_encoding"]
+        )
+    if run and other_data and (old := RunFolder(run).record().old_defaults()):
+        # Other data is read as today, but a model that has trained on bare text still gets that.
+        cleared |= {key: getattr(DataSettings, key) for key in old.keys() & READING_KEYS}
+        cleared["dataset_allow"] = ["bare_text"]
     cleared |= dict.fromkeys(["success_reward", "zero_variance_reward"] if "reward_funcs" in overrides else [])
     layers = [start, layer_of(SCORING | cleared, "rlkit eval"), overrides]
     args = load_recipe(source, layers).args
@@ -99,22 +109,26 @@ def find_target(name: str, overrides: Layer) -> Target:
             raise InputError(f"{error} {hint}") from error
         raise
     prompts = prepared.prompts.heldout
-    if prompts is None and other_data:
-        prompts = prepared.prompts.train.take(min(len(prepared.prompts.train), recipe.data.max_eval_samples))
+    notes = prepared.prompts.notes
+    prompts = prepared.prompts.train if prompts is None and other_data else prompts
+    if run and other_data and prompts:
+        prompts = _unseen(prompts, run, notes)
+    if prompts and other_data:
+        prompts = prompts.take(min(len(prompts), recipe.data.max_eval_samples))
     if not prompts:
         why = "; those given are all in its training data" * bool(prepared.prompts.overlap)
         raise InputError(f"{name} has no held-out prompts{why}. Pass `--dataset_name` with the prompts to score.")
     scored_on = run and not overrides and RunFolder(run).facts().get("held_out_fingerprint")
     if scored_on and scored_on != fingerprint(prompts):
-        prepared.prompts.notes.append("Warning: the held-out data has changed since the run was scored on it.")
-    if run and "model_name_or_path" not in overrides and started_elsewhere(run, recipe):
-        prepared.prompts.notes.append(
-            f"Warning: {recipe.model.model_name_or_path} is not the model that the run started from: its files differ. "
-            "Pass `--model_name_or_path` with that model."
-        )
-    if run and other_data and (seen := _trained_on(prompts, run)):
-        prepared.prompts.notes.append(
-            f"Warning: {seen} of these {len(prompts)} prompts are in the run's training data."
+        notes.append("Warning: the held-out data has changed since the run was scored on it.")
+    if run and (record := RunFolder(run).record()).is_old and changes_scores(record.uncorrected):
+        corrections = in_words(name for name in record.uncorrected if changes_scores([name]))
+        notes.append(f"These scores can differ from those in the run's eval.json, since {corrections}.")
+    if run and started_elsewhere(run, recipe):
+        raise InputError(
+            f"{recipe.model.model_name_or_path} is not the model that the run started from: its files differ. Name "
+            "that model with `--model_name_or_path` or `--model_revision`. To score another model, or these weights "
+            f"without their start, run `rlkit eval {source} --model_name_or_path MODEL`."
         )
     return Target(prepared, prompts, run and weights_in(path, run), run)
 
@@ -125,12 +139,25 @@ def started_elsewhere(run: Path, recipe: Recipe) -> bool:
     return bool(before) and source_digest(key, model.model_name_or_path, model.model_revision) not in (before, None)
 
 
-def _trained_on(prompts: Dataset, run: Path) -> int:
+def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
+    """Without those that the run trained on. If that is all of them, the user means to score the training data."""
     try:
-        train = load_prompts(load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")]).data).train
+        recipe = load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")])
+        trained = set(map(_question, load_prompts(recipe.data).train["prompt"]))
     except InputError:
-        return 0  # the run's data is not on this machine
-    return len({text_of(prompt) for prompt in prompts["prompt"]}.intersection(map(text_of, train["prompt"])))
+        notes.append("The run's own data cannot be read here, so prompts that it trained on are not left out.")
+        return prompts
+    new = [row for row, prompt in enumerate(prompts["prompt"]) if _question(prompt) not in trained]
+    if seen := len(prompts) - len(new):
+        left_out = ", and are left out" if new else ""
+        notes.append(f"{seen} of these {len(prompts)} prompts are in the run's training data{left_out}.")
+    return prompts.select(new) if new else prompts
+
+
+def _question(prompt: Any) -> str:
+    """The same for a text and for that text as a user's message, whatever its spacing."""
+    texts = [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt if m["role"] != "system"]
+    return " ".join(" ".join(map(str, texts)).split())
 
 
 def run_of(path: Path) -> Path | None:

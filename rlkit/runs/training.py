@@ -8,16 +8,17 @@ from pathlib import Path
 
 from rlkit.config.launch import zero_stage
 from rlkit.errors import InputError, RewardError, RunError, counted, is_out_of_memory
+from rlkit.files import read_json
 from rlkit.processes import leave, on_main
 from rlkit.runs.card import model_card
-from rlkit.runs.folder import RunFolder
+from rlkit.runs.folder import RunFolder, is_old, last_code
 from rlkit.runs.identity import code_fingerprints, data_facts, source_facts
 from rlkit.runs.preparation import Prepared, build_trainer, describe_rollout, prepare
 from rlkit.runs.progress import ProgressBar, SignalWarning
 from rlkit.runs.recipe import Recipe
 from rlkit.runs.recording import Recorder
-from rlkit.runs.resuming import Standing, check_sources, standing, with_stored_data
-from rlkit.runs.scores import ScoreBefore, score_held_out, show_scores
+from rlkit.runs.resuming import Standing, check_sources, from_its_weights, standing
+from rlkit.runs.scores import ScoreBefore, score_before, score_held_out, show_scores
 from rlkit.runs.starting import begin, check_output_dir
 from rlkit.runs.stopping import IN_SWEEP, Stopper
 from rlkit.runs.watching import BestKeeper, Watcher
@@ -27,9 +28,15 @@ from rlkit.trainers.grpo import GRPOTrainer
 
 def train(recipe: Recipe, overwrite: bool = False) -> int:
     """Returns the exit status: 0, 1 if an alarm stopped the run, or 128 plus the signal that did."""
-    recipe = recipe if overwrite else with_stored_data(recipe)
-    prepared = prepare(recipe)
-    folder, data = RunFolder(Path(recipe.args.output_dir)), data_facts(prepared)
+    folder = RunFolder(Path(recipe.args.output_dir))
+    try:
+        prepared = prepare(recipe)
+    except InputError as error:
+        if overwrite or not is_old(read_json(folder.path / "run.json")):
+            raise
+        began = f"An earlier rlkit started the run in {folder.path}, which cannot go on until that is solved."
+        raise InputError(f"{error} {began} {from_its_weights(folder)}".strip()) from error
+    data = data_facts(prepared)
     for message in prepared.notes:
         note(message)
     if not overwrite and standing(folder, recipe, data).finished:
@@ -53,8 +60,7 @@ def train(recipe: Recipe, overwrite: bool = False) -> int:
 
 def _check_finished(folder: RunFolder, recipe: Recipe) -> None:
     check_sources(folder, recipe, source_facts(recipe))
-    facts = folder.facts()
-    last = facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
+    last = last_code(folder.facts())
     for file, now in code_fingerprints(recipe).items():
         if last.get(file, now) != now:
             note(f"{file} has been edited since the run finished.")
@@ -87,9 +93,12 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     run = prepared.recipe.run
     is_tuning = IN_SWEEP in os.environ and prepared.recipe.data.eval_on_spare  # where only the final score counts
     watcher = Watcher(folder, run.stop_on_alarm)
+    scores_start = trainer.eval_dataset and not is_tuning
+    if scores_start and checkpoint and on_main(lambda: "before" not in folder.evaluation()):
+        score_before(trainer, folder)  # now, while the trainer still has the starting weights
     for callback in (
         stopper,
-        trainer.eval_dataset and not is_tuning and ScoreBefore(trainer, folder),
+        scores_start and ScoreBefore(trainer, folder),
         *([Recorder(trainer, folder), bar, SignalWarning()] if main else []),
         run.monitors and watcher,
         run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),

@@ -39,6 +39,8 @@ def test_a_run_a_checkpoint_and_a_base_model(tmp_path, tiny_llama, capsys, setti
     assert evaluate(capsys, run, "--dataset_name", tmp_path / "train.jsonl")[0]["n"] == 10
     assert rlkit("eval", run, "--dataset_name", tmp_path / "train.jsonl", "--k", 1) == 0
     assert "10 of these 10 prompts are in the run's training data" in capsys.readouterr().err
+    (tmp_path / "both.jsonl").write_text("".join((tmp_path / f"{n}.jsonl").read_text() for n in ("train", "test")))
+    assert evaluate(capsys, run, "--dataset_name", tmp_path / "both.jsonl", "--k", 1)[0]["n"] == 6
     assert rlkit("eval", tmp_path / "rnu") == 2 and "is no run" in capsys.readouterr().err
     data = ["--eval_dataset_name", tmp_path / "test.jsonl", "--max_completion_length", 4, "--output", tmp_path]
     assert evaluate(capsys, tiny_llama, *data)[0]["n"] == 6

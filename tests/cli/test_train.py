@@ -22,7 +22,7 @@ def test_a_model_learns_and_its_folder_tells_how(tmp_path, tiny_llama, capsys):
     folder, printed = tmp_path / "run", capsys.readouterr().out
 
     facts = json.loads((folder / "run.json").read_text())
-    assert (facts["format_version"], facts["status"], facts["num_processes"]) == (1, "finished", 1)
+    assert (facts["format_version"], facts["status"], facts["num_processes"]) == (3, "finished", 1)
     assert facts["versions"]["torch"] == torch.__version__
     metrics = lines(folder / "metrics.jsonl")
     assert [record["step"] for record in metrics] == list(range(1, 26))

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
+from itertools import product
 
 import pytest
 from matplotlib.image import imread
@@ -132,6 +133,93 @@ def test_scores_that_do_not_measure_the_same_thing_are_flagged(tmp_path, tiny_ll
     assert all(words in page for words in ("Too few seeds", "different held-out", "different rewards", "mine.py was"))
 
 
+FACTS = {
+    "data_fingerprint": "a",
+    "held_out_fingerprint": "a",
+    "column_fingerprints": {"train": {"level": "a"}, "held_out": {"solution": "a"}},
+    "code_fingerprints": {"mine.py": "a", "method.py": "a"},
+    "source_fingerprints": {"model_name_or_path": ["a"]},
+}
+SETTINGS = {"reward_funcs": ["mine.py:f"], "advantage": "method.py:f", "beta": 0.1, "kl_placement": "reward"}
+
+
+def two_kinds(folder, facts, **settings):
+    """Seeds 1 to 3 of one kind of run, and of another that scores 0.2 more."""
+    for seed, luck in LUCK.items():
+        for name, more, own, keys in (("a", 0, {}, {}), ("b", 0.2, facts, settings)):
+            write_run(folder / f"{name}{seed}", 0.5 + luck + more, seed=seed, **SETTINGS | keys)
+            RunFolder(folder / f"{name}{seed}").update(**FACTS | own)
+
+
+@pytest.mark.parametrize(
+    ("facts", "reason", "verdict"),
+    [
+        ({"data_fingerprint": "b"}, "training prompts or answers differ", "better"),
+        ({"column_fingerprints": {"train": {"level": "b"}}}, "column `level`", "better"),
+        ({"source_fingerprints": {"model_name_or_path": ["b"]}}, "files of their `model_name_or_path`", "better"),
+        ({"code_fingerprints": {"method.py": "b"}}, "method.py was not the same", "better"),
+        ({"format_version": 1}, "KL in the reward", "better"),
+        ({"held_out_fingerprint": "b"}, "held-out prompts or answers differ", "not comparable"),
+        ({"code_changes": [{"step": 2, "file": "mine.py", "fingerprint": "b"}]}, "mine.py was", "not comparable"),
+    ],
+)
+def test_runs_with_other_data_code_or_formulas_are_never_pooled(tmp_path, facts, reason, verdict):
+    two_kinds(tmp_path, facts)
+    assert [list(arm.runs) for arm in read_study([tmp_path / "a1", tmp_path / "b2"]).arms] == [[1], [2]]
+    summary = summarise(read_study([tmp_path]))
+    assert any("not seeds of one arm" in line and reason in line for line in summary["caveats"])
+    other = summary["arms"][1]
+    assert (other["verdict"], other["difference"]) == (verdict, pytest.approx(0.2) if verdict == "better" else None)
+
+    (tmp_path / "sweep" / "arm").mkdir(parents=True)
+    for seed, name in enumerate(["b1", "a2", "a3"], 1):
+        (tmp_path / name).rename(tmp_path / "sweep" / "arm" / f"seed-{seed}")
+    arms = [{"name": "arm", "folder": "arm", "settings": {}}]
+    manifest = {"format_version": 1, "seeds": [1, 2, 3], "metric": None, "grid": {}, "arms": arms}
+    write_json(tmp_path / "sweep" / "sweep.json", manifest)
+    summary = summarise(read_study([tmp_path / "sweep"]))
+    assert summary["arms"][0]["scores"] == pytest.approx({"2": 0.55, "3": 0.46})
+    assert any("seed-1 is left out" in line and reason in line for line in summary["caveats"])
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings", "metric", "verdict"),
+    [
+        ({"held_out_fingerprint": "b"}, {"system_prompt": "Be brief."}, "accuracy", "better"),
+        ({}, {"reward_weights": [2]}, "accuracy", "better"),
+        ({}, {"reward_weights": [2]}, "reward", "not comparable"),
+        ({"format_version": 1}, {"reward_funcs": ["accuracy"]}, "accuracy", "not comparable"),
+    ],
+)
+def test_only_scores_that_measure_the_same_thing_get_a_verdict(tmp_path, facts, settings, metric, verdict):
+    two_kinds(tmp_path, facts, **settings)
+    summary = summarise(replace(read_study([tmp_path]), chosen_metric=metric))
+    assert {part["arms"][1]["verdict"] for part in (summary, summary["equal_steps"])} == {verdict}
+
+
+def test_a_grid_over_the_reward_has_no_main_effect_on_the_reward(tmp_path, capsys):
+    grid = {"reward_weights": [[1], [2]], "beta": [0, 1]}
+    cells = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
+    for (number, cell), seed in product(enumerate(cells), LUCK):
+        write_run(tmp_path / str(number) / f"seed-{seed}", 0.5, seed=seed, **cell)
+    arms = [{"name": str(number), "folder": str(number), "settings": cell} for number, cell in enumerate(cells)]
+    manifest = {"format_version": 1, "seeds": [*LUCK], "metric": "reward", "grid": grid, "arms": arms}
+    write_json(tmp_path / "sweep.json", manifest)
+    assert rlkit("report", tmp_path) == 0 and "2, 3 are not comparable" in capsys.readouterr().out
+    effects = json.loads((tmp_path / "summary.json").read_text())["main_effects"]
+    assert [(effect["verdict"], effect["difference"]) for effect in effects] == [
+        ("not comparable", None),
+        ("unclear", 0),
+    ]
+
+
+def test_the_interval_of_an_accuracy_stays_between_0_and_1(tmp_path):
+    for seed, score in enumerate([0.75, 0.875]):
+        write_run(tmp_path / str(seed), score, seed=seed)
+    [arm] = summarise(read_study([tmp_path]))["arms"]
+    assert (arm["low"], arm["high"]) == (pytest.approx(0.8125 - 12.706 * 0.0625, abs=1e-4), 1)
+
+
 @pytest.mark.parametrize(("score", "flagged"), [(0.0, True), (1.0, True), (0.5, False)])
 def test_arms_that_all_fail_or_all_succeed_are_flagged(tmp_path, capsys, score, flagged):
     runs = {tmp_path / f"{beta}-{seed}": {"beta": beta, "seed": seed} for beta in (0, 1) for seed in (1, 2)}
@@ -163,7 +251,7 @@ def test_an_effect_whose_sign_depends_on_another_key_and_untuned_switches_get_ca
     for number, ((placement, beta), score) in enumerate(scores.items()):
         arms.append({"name": str(number), "folder": str(number), "settings": {"kl_placement": placement, "beta": beta}})
         for seed, luck in LUCK.items():
-            write_run(tmp_path / str(number) / f"seed-{seed}", score + luck, **arms[-1]["settings"])
+            write_run(tmp_path / str(number) / f"seed-{seed}", score + luck, advantage="batch", **arms[-1]["settings"])
     grid = {"kl_placement": ["loss", "reward"], "beta": [0.01, 0.1]}
     write_json(
         tmp_path / "sweep.json", {"format_version": 1, "seeds": [*LUCK], "metric": None, "grid": grid, "arms": arms}
@@ -173,6 +261,9 @@ def test_an_effect_whose_sign_depends_on_another_key_and_untuned_switches_get_ca
     assert "`kl_placement: reward` depends on `beta`: it is -0.500 at 0.1, and +0.010 at 0.01" in reversal
     for tried, caveats in (([0.1], [untuned, reversal]), ([0.01, 0.1], [reversal])):  # one value is no tuning
         assert summarise(replace(read_study([tmp_path]), tune={"beta": tried}))["caveats"] == caveats
+    for saved in tmp_path.glob("*/*/recipe.yaml"):  # with this advantage, `beta` has one scale in both places
+        saved.write_text(saved.read_text().replace("batch", "group"))
+    assert summarise(read_study([tmp_path]))["caveats"] == [reversal]
 
 
 def test_a_best_value_at_the_edge_is_flagged_unless_it_ties_and_a_setting_that_failed_cannot_win(tmp_path):

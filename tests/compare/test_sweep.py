@@ -67,6 +67,22 @@ def test_a_planted_effect_is_found_and_a_killed_sweep_gives_the_same_summary(tmp
     assert rlkit("sweep", path, "--temperature", 0.5) == 2 and "`temperature` was 1.0" in capsys.readouterr().err
 
 
+def test_a_killed_run_is_done_again_and_edited_code_is_refused(tmp_path, tiny_llama, capsys):
+    killer = f"import os\ndef killer(prompts, **_):\n    if os.path.exists({str(tmp_path / 'kill')!r}):\n"
+    killer += "        os.kill(os.getpid(), 9)\n    return [0] * len(prompts)"
+    shared = {"reward_funcs": ["mine.py:digits", "mine.py:killer"], "max_steps": 1, "max_eval_samples": 3}
+    design = {"arms": {"a": {}}, "seeds": 1, "tune": {"beta": [0]}, "tuning_seeds": 1, "set": shared}
+    path = write_sweep(tmp_path, tiny_llama, REWARDS + killer, **design)
+    (tmp_path / "kill").touch()
+    assert rlkit("sweep", path) == 1 and "was killed by signal 9. Run the same command" in capsys.readouterr().out
+    (tmp_path / "kill").unlink()
+    assert rlkit("sweep", path) == 0
+    (tmp_path / "mine.py").write_text(REWARDS.replace("> 1", "> 2") + killer)
+    assert rlkit("sweep", path) == rlkit("sweep", path, "--seeds", 2) == 2
+    assert capsys.readouterr().err.count("mine.py has been edited") == 2
+    assert not (tmp_path / "sweep" / "a" / "seed-2").exists()
+
+
 def test_a_failed_run_stops_no_other_and_shows_in_the_report(tmp_path, tiny_llama, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(warm_python()))
     crash = REWARDS + "import os\ndef crash(**_): os._exit(9)"

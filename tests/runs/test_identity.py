@@ -131,7 +131,20 @@ def test_the_secrets_that_format_1_stored_are_not_among_its_settings(tmp_path):
     assert RunFolder(tmp_path).settings() == expected
 
 
-def test_eval_warns_if_the_starting_model_is_another(copy, capsys):
+def test_eval_refuses_another_starting_model_and_names_a_command_that_works(copy, capsys):
+    save_tiny(copy / "other", seed=9)
+    assert rlkit("eval", "outputs/run", "--k", 1, "--model_name_or_path", "other") == 2
     save_tiny(copy / "model", seed=9)
-    assert rlkit("eval", "outputs/run", "--k", 1) == 0
-    assert "is not the model that the run started from" in capsys.readouterr().err
+    assert rlkit("eval", "outputs/run", "--k", 1) == 2
+    printed = capsys.readouterr().err
+    assert printed.count("is not the model that the run started from") == 2
+    assert "`rlkit eval outputs/run/recipe.yaml --model_name_or_path MODEL`" in printed
+    assert rlkit("eval", "outputs/run/recipe.yaml", "--k", 1, "--model_name_or_path", "other") == 0
+
+
+def test_after_an_edit_one_reward_scores_before_and_after(copy):
+    first = RunFolder(Path("outputs/run")).evaluation()["before"]
+    edit("mine.py", "[float(", "[5 + float(")
+    assert extend() == 0 and rlkit("train", "recipe.yaml", "--output_dir", "whole", "--max_steps", 1) == 0
+    again, fresh = (RunFolder(Path(name)).evaluation()["before"] for name in ("outputs/run", "whole"))
+    assert again == fresh and again["reward"] == pytest.approx(first["reward"] + 5)

@@ -81,6 +81,15 @@ def test_only_a_complete_checkpoint_is_resumed(recipe, tmp_path, capsys, damaged
     assert RunFolder(folder).evaluation() == RunFolder(tmp_path / "whole").evaluation()
 
 
+def test_a_run_that_was_killed_before_its_first_checkpoint_keeps_its_logs(recipe, tmp_path):
+    folder, logged = tmp_path / "run", lines(tmp_path / "run" / "metrics.jsonl")
+    for checkpoint in folder.glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
+    RunFolder(folder).update(status="running", steps=None)
+    assert rlkit("train", recipe) == 0
+    assert lines(folder / "metrics.earlier.jsonl") == logged and len(lines(folder / "metrics.jsonl")) == 4
+
+
 def test_overwriting_is_asked_for_and_spares_the_users_files(recipe, tmp_path):
     (tmp_path / "run" / "notes.txt").write_text("mine")
     assert rlkit("train", recipe, "--max_steps", 1, "--overwrite") == 0
