@@ -6,13 +6,16 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model, load_peft_weights
 from torch import nn
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedModel
-from trl.trainer.utils import create_model_from_path, model_accepts_images
+from trl.trainer.utils import model_accepts_images
 
 from rlkit.errors import InputError, is_out_of_memory
 from rlkit.policy.adapters import adapter_base, base_of
+from rlkit.policy.lora_settings import check_names, linear_layers
+from rlkit.policy.precision import NARROW, widen_trained
+from rlkit.policy.weights import load_adapter, load_model
 
 _UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
 _NOT_LOADABLE = "changes the base weights in a way that loading the saved adapter cannot repeat. Use `pissa` or `olora`"
@@ -26,10 +29,10 @@ _REFUSED_STARTS = {
 def load_weights(policy: Any, folder: Path, trust_remote_code: bool) -> None:
     """Put a run's or a checkpoint's weights into its policy. The reference stays the starting model."""
     if isinstance(policy, PeftModel):
-        set_peft_model_state_dict(policy, load_peft_weights(str(folder), device="cpu"))
+        load_adapter(policy, str(folder), is_trainable=True, torch_device="cpu")
     else:
         options = {"dtype": policy.dtype, "device_map": None, "trust_remote_code": trust_remote_code}
-        policy.load_state_dict(create_model_from_path(str(folder), **options).state_dict())
+        policy.load_state_dict(load_model(str(folder), **options).state_dict())
 
 
 def tokenizer_source(name: str) -> str:
@@ -61,6 +64,7 @@ def with_new_adapter(model: PreTrainedModel, config: Any, dropout: bool, float32
     if reason := _REFUSED_STARTS.get(start.rstrip("_0123456789")):
         raise InputError(f"`init_lora_weights={start}` is not supported: it {reason}.")
     with _explaining_peft(model):
+        check_names(model, config)
         adapted = get_peft_model(model, _for_training(config, dropout), autocast_adapter_dtype=float32)
     if hasattr(model, "backbone_dtype"):  # PEFT's wrappers for trainable tokens skip the hooks of what they wrap
         _cast_at_both_ends(model)
@@ -86,7 +90,16 @@ def with_saved_adapter(model: PreTrainedModel, name: str, dropout: bool) -> Peft
         if model.device.type == "meta":
             config.init_lora_weights = True  # the others need weights to work on
             return _checked(get_peft_model(model, config))
-        return _checked(PeftModel.from_pretrained(model, name, config=config, is_trainable=True))
+        return _checked(with_exact_adapter(model, name, config=config))
+
+
+def with_exact_adapter(model: PreTrainedModel, name: str, **options: Any) -> PeftModel:
+    """A saved adapter, to train. On a 16-bit model, PEFT would round its `modules_to_save` and biases."""
+    adapted = load_adapter(model, name, is_trainable=True, **options)
+    if any(weight.requires_grad and weight.dtype in NARROW for weight in adapted.parameters()):
+        widen_trained(adapted)
+        load_adapter(adapted, name, is_trainable=True)
+    return adapted
 
 
 def make_trainable(model: PeftModel) -> PeftModel:
@@ -103,16 +116,6 @@ def keep_quantized_layers_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-
-
-@contextmanager
-def keeping_precision(model: Any) -> Iterator[None]:
-    """Undo TRL's cast of a quantised model's adapter to bfloat16, in which most small steps would round away."""
-    quantized = isinstance(model, PeftModel) and getattr(base_of(model), "is_quantized", False)
-    before = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad] if quantized else []
-    yield
-    for weight, values in before:
-        weight.data = values.to(weight.device)
 
 
 def compute_head_in_float32(model: PreTrainedModel) -> None:
@@ -151,7 +154,7 @@ def _checked(model: PeftModel) -> PeftModel:
 
 @contextmanager
 def _explaining_peft(model: PreTrainedModel) -> Iterator[None]:
-    layers = {name.split(".")[-1] for name, module in model.base_model.named_modules() if _is_linear(module)}
+    layers = linear_layers(model)
     try:
         yield
     except InputError:
@@ -161,11 +164,7 @@ def _explaining_peft(model: PreTrainedModel) -> Iterator[None]:
             raise
         cause = " ".join(str(error).split())[:500]
         if "target" in cause.lower():
-            fix = f"Use `all-linear`, or some of: {', '.join(sorted(layers))}."
+            fix = f"Use `all-linear`, or some of: {', '.join(layers)}."
             raise InputError(f"`lora_target_modules` does not fit this model: {cause} {fix}") from error
         fix = " Set `lora_dropout: 0`." if "lora_dropout" in cause else ""
         raise InputError(f"PEFT cannot put the adapter on this model: {cause}{fix}") from error
-
-
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"

@@ -1,11 +1,14 @@
 """What can be learnt about a recipe's models without loading their weights."""
 
 from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from peft import PeftConfig
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -21,9 +24,11 @@ from rlkit import checkpoints
 from rlkit.errors import InputError
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.loading import tokenizer_source, with_new_adapter, with_saved_adapter
+from rlkit.policy.lora_settings import RECIPE_KEYS, check_agrees, unmatched_names
 from rlkit.policy.sharding import unsharded_loading
 from rlkit.rewards.models import check_reward_model, check_step_model
 from rlkit.rollouts.rewards import is_model, labels_for
+from rlkit.runs.folder import RunFolder
 from rlkit.runs.recipe import Recipe
 from rlkit.update.critic import check_value_model
 from rlkit.update.reference import check_sync, check_vocabulary
@@ -113,16 +118,40 @@ def check_reference(recipe: Recipe, policy: PreTrainedConfig, tokenizer: Any) ->
 def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
     """The policy with its adapter as the trainer builds it, with shapes but no weights."""
     name, dropout = recipe.model.model_name_or_path, not recipe.args.disable_dropout
+    model = _without_weights(config, recipe)
     with torch.device("meta"), unsharded_loading():
-        kind = _architecture(config)
-        model = (
-            kind(config)
-            if kind
-            else AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.args.trust_remote_code)
-        )
         if recipe.base_model:
+            new = {ours: key for ours, key in RECIPE_KEYS.items() if recipe.given.get(key) is not None}
+            chosen = {ours: getattr(recipe.model, key) for ours, key in new.items() if not _has_run_with(key, recipe)}
+            check_agrees(model, name, chosen, dropout)
             return with_saved_adapter(model, name, dropout)
-        return with_new_adapter(model, get_peft_config(recipe.model), dropout) if recipe.model.use_peft else model
+        return with_new_adapter(model, new_adapter(config, recipe), dropout) if recipe.model.use_peft else model
+
+
+def new_adapter(config: PreTrainedConfig, recipe: Recipe) -> PeftConfig | None:
+    """The trainer's `peft_config`. None also for a saved adapter, which has its own settings."""
+    adapter = None if recipe.base_model else get_peft_config(recipe.model)
+    stored = [key for key in RECIPE_KEYS if isinstance(getattr(adapter, key, None), list | set)]
+    if stored := [key for key in stored if _has_run_with(RECIPE_KEYS[key], recipe)]:
+        lacking = unmatched_names(_without_weights(deepcopy(config), recipe), adapter)
+        kept = {key: [name for name in getattr(adapter, key) if name not in lacking.get(key, ())] for key in stored}
+        return replace(adapter, **kept)  # type: ignore[type-var]
+    return adapter
+
+
+def _has_run_with(key: str, recipe: Recipe) -> bool:
+    """A stored run must still open, although its recipe may hold LoRA settings that had no effect."""
+    saved = Path(recipe.name).name == "recipe.yaml"
+    folders = map(RunFolder, [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if saved else [])])
+    runs = [folder.settings() for folder in folders if (folder.path / "recipe.yaml").is_file() and folder.facts()]
+    return any(all(run.get(name) == recipe.settings[name] for name in (key, "model_name_or_path")) for run in runs)
+
+
+def _without_weights(config: PreTrainedConfig, recipe: Recipe) -> Any:
+    with torch.device("meta"), unsharded_loading():
+        if kind := _architecture(config):
+            return kind(config)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.args.trust_remote_code)
 
 
 def _architecture(config: PreTrainedConfig) -> Any:

@@ -21,8 +21,9 @@ from rlkit.errors import InputError, RewardError
 from rlkit.objective.kl import adapted_beta
 from rlkit.policy.adapters import base_of
 from rlkit.policy.decoding import Decoder
-from rlkit.policy.loading import keeping_precision, load_processor, load_tokenizer
+from rlkit.policy.loading import load_processor, load_tokenizer
 from rlkit.policy.modes import evaluating, train_without_dropout
+from rlkit.policy.precision import keeping_precision
 from rlkit.policy.scoring import allow_custom_forward
 from rlkit.policy.sharding import gathered
 from rlkit.processes import on_main
@@ -58,7 +59,7 @@ from rlkit.update.reference import (
     StartingAdapter,
     check_sync,
     check_vocabulary,
-    copy_if_in_memory,
+    frozen_copy,
     load_chosen,
     load_moved,
     place,
@@ -118,13 +119,12 @@ class GRPOTrainer(TRLBase):
         # cuDNN's attention builds a graph for every shape, and is reported to give NaN gradients at some lengths.
         torch.backends.cuda.enable_cudnn_sdp(False)
         start = prepare_policy(model, args, peft_config, quantization_config)
-        if processing_class is None and isinstance(model, str) and not isinstance(start.model, str):
+        if processing_class is None and isinstance(model, str):
             processing_class = load_processor(model, start.model, args.load_options)
         check_sync(args, has_adapter=start.adapter is not None)
-        copied = copy_if_in_memory(start.model) if args.needs_reference and not chosen else None
+        copied = frozen_copy(start.model, args) if args.needs_reference and not chosen and not start.adapter else None
 
-        own_reference = bool(chosen) or copied is not None or start.adapter is not None
-        with self.constructing(args, start, own_reference), keeping_precision(start.model):
+        with self.constructing(args, start), keeping_precision(start.model):
             super().__init__(
                 start.model,
                 [*rewards.funcs.values(), *rewards.step_funcs.values()],
@@ -134,7 +134,6 @@ class GRPOTrainer(TRLBase):
                 processing_class,
                 callbacks=callbacks,
                 optimizers=optimizers,
-                quantization_config=quantization_config if isinstance(start.model, str) else None,
                 tools=environments and environments.all_tools,  # for which TRL sets up the template and the parser
                 rollout_func=rollout_func,
             )

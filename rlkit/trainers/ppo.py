@@ -136,4 +136,5 @@ class PPOTrainer(GRPOTrainer):
         """The critic goes into the subfolder `critic`."""
         super().write_model(folder, with_critic)
         if with_critic:
-            critic_engines.export(self.value_model, folder, self.args.should_save)
+            has_engine = isinstance(self._engine, critic_engines.Sharded)
+            critic_engines.export(self.value_model, folder, self.args.should_save, has_engine)

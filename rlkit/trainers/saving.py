@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import trl
-from torch import nn
+from torch import Tensor, nn
 from transformers.utils import PushInProgress
 from transformers.utils.hub import hf_api
 
@@ -19,6 +19,7 @@ from rlkit.errors import RunError
 from rlkit.files import checkpoints_in, writing
 from rlkit.ownership import CARD, Ledger
 from rlkit.policy.adapters import add_output_layer
+from rlkit.policy.precision import masters, record_float32
 from rlkit.processes import on_main
 from rlkit.secrets import masked, reveal
 from rlkit.unrecorded import ADAPTER, TOKENIZER, TRAINING_STATE, WHOLE_MODEL
@@ -54,6 +55,7 @@ class Saving(trl.GRPOTrainer):
     push_in_progress: PushInProgress | None = None
     describe: Callable[[str], str] | None = None  # a recipe's run writes its own card, from the model's name
     _checkpoint_draft: Path | None = None
+    _masters: dict[str, Tensor] = {}  # noqa: RUF012
     _uploading: frozenset[str] = frozenset()  # the checkpoints that `push_in_progress` reads
 
     @property
@@ -80,8 +82,16 @@ class Saving(trl.GRPOTrainer):
             self.push_to_hub("Model save")
 
     def write_model(self, folder: Path, with_critic: bool) -> None:
-        super().save_model(str(folder), _internal_call=True)
+        exact = masters(self.model, self.args.should_save) if self.deepspeed else {}
+        with swapped(self, _masters=exact):
+            super().save_model(str(folder), _internal_call=True)
+        if exact:
+            record_float32(self.model, folder)
         add_output_layer(self.model, folder, self.args.should_save)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        """DeepSpeed hands over its 16-bit weights, in which a small update rounds away."""
+        super()._save(output_dir, state_dict and state_dict | self._masters)
 
     def _save_in_run(self) -> None:
         with self.drafting("model", [*WEIGHTS, *(f"critic/{name}" for name in WEIGHTS)]) as draft:

@@ -14,7 +14,9 @@ from torch.utils.data import DataLoader
 from trl.trainer.utils import redact_secrets
 
 from rlkit.config.grpo import GRPOConfig
+from rlkit.config.launch import keeps_masters
 from rlkit.files import writing
+from rlkit.policy.precision import seeding_masters
 from rlkit.processes import all_gather
 from rlkit.rollouts.log import Transcript
 from rlkit.secrets import conceal, masked, reveal
@@ -56,13 +58,13 @@ class TRLBase(Saving, _BelowTRL, ABC):
     _metrics: dict[str, dict[str, list[float]]]
     _pending_logs: dict[str, Any] | None = None
 
-    def constructing(self, args: GRPOConfig, start: Start, own_reference: bool) -> AbstractContextManager[None]:
+    def constructing(self, args: GRPOConfig, start: Start) -> AbstractContextManager[None]:
         """Show TRL's constructor the credentials that it needs, and hide the settings that rlkit has acted on."""
         shown = {
-            "beta": 0.0 if own_reference else args.beta or float(args.needs_reference),
+            "beta": 0.0,
             "sync_ref_model": False,
             "reward_weights": None,
-            "model_init_kwargs": args.load_options if isinstance(start.model, str) else None,
+            "model_init_kwargs": None,
             "cast_lm_head_to_fp32": args.cast_lm_head_to_fp32 and not start.head_is_cast,
             "vllm_server_base_url": reveal(args.vllm_server_base_url),
         }
@@ -94,8 +96,10 @@ class TRLBase(Saving, _BelowTRL, ABC):
             check_engine_stepped(model, "policy")
         return loss
 
-    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
-        prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        fresh = keeps_masters(self.args) and not resume_from_checkpoint  # a checkpoint has the float32 copies
+        with seeding_masters(self.model, self.accelerator.mixed_precision) if fresh else nullcontext():
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self.state.compute_steps(self.args, max_steps)  # a checkpoint brings its own intervals
         if not self.args.fp16:  # there the loss scaler overflows on purpose, and skips the step itself
             guard_gradients(self.optimizer, "policy")

@@ -16,12 +16,14 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.launch import zero_stage
+from rlkit.config.launch import keeps_masters, zero_stage
 from rlkit.errors import InputError
 from rlkit.policy.adapters import adapter_base, base_of
-from rlkit.policy.loading import keep_quantized_layers_trainable
+from rlkit.policy.loading import keep_quantized_layers_trainable, with_exact_adapter
 from rlkit.policy.modes import clone
+from rlkit.policy.precision import widen_trained
 from rlkit.policy.sharding import gathered, is_sharded, unsharded_loading
+from rlkit.policy.weights import load_model
 
 SPLITTING = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 
@@ -40,13 +42,13 @@ def check_value_model(config: PreTrainedConfig, policy: PreTrainedConfig) -> Non
 def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
     """From `source`, a name or a model, or else from the policy. With a LoRA policy only an adapter and head train."""
     if source is None and is_sharded(policy):
-        critic = _load(policy.config.name_or_path, args)
+        critic = _load(policy.config.name_or_path, args, isinstance(policy, PeftModel))
     elif source is None:
         # The frozen weights under a LoRA policy are shared, not copied, unless two engines are about to shard them.
         twin = clone(policy, share_frozen=isinstance(policy, PeftModel) and zero_stage(args) < 3)
         critic = _with_head((twin.unload() if isinstance(twin, PeftModel) else twin).base_model)
     else:
-        critic = _load(source, args) if isinstance(source, str) else source
+        critic = _load(source, args, isinstance(policy, PeftModel)) if isinstance(source, str) else source
         check_value_model(critic.config, policy.config)
     keep_quantized_layers_trainable(critic)
     head = getattr(base_of(critic), "score", None)
@@ -70,8 +72,9 @@ def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
             _copy_adapter(policy, critic)
     elif source is not None:
         critic.requires_grad_(True)
-    if not args.deepspeed_plugin:  # which keeps float32 copies itself
-        base_of(critic).score.float()  # in 16 bits, small steps would round away
+    if not keeps_masters(args):
+        base_of(critic).score.float()  # which computes in float32 too
+        widen_trained(critic)
     return critic
 
 
@@ -79,16 +82,21 @@ def _is_classifier(config: PreTrainedConfig) -> bool:
     return any("SequenceClassification" in kind for kind in config.architectures or [])
 
 
-def _load(name: str, args: GRPOConfig) -> nn.Module:
+def _load(name: str, args: GRPOConfig, under_adapter: bool) -> nn.Module:
     if base := adapter_base(name):
-        return PeftModel.from_pretrained(_load(base, args), name, is_trainable=True)
+        return with_exact_adapter(_load(base, args, under_adapter=True), name)
     options = {key: value for key, value in args.load_options.items() if key != "revision"}
+    if not under_adapter and not keeps_masters(args):
+        options["dtype"] = "float32"
     config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     check_value_model(config, config)
-    critic = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, **options)
-    if not _is_classifier(config) and hasattr(critic, "score"):
+    new = "" if _is_classifier(config) else "score"
+    critic = load_model(name, AutoModelForSequenceClassification.from_pretrained, new, num_labels=1, **options)
+    if new and hasattr(critic, "score"):
         with gathered(critic.score, to_modify=True):
             nn.init.zeros_(critic.score.weight)
+    if hasattr(critic, "score") and not keeps_masters(args):
+        critic.score.float()  # before an adapter brings a head of its own
     return critic
 
 

@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from rlkit.policy.precision import masters, record_float32, seeding_masters
 from rlkit.policy.sharding import gathered
 from rlkit.update.guards import check_engine_stepped, guard_gradients
 
@@ -61,7 +62,8 @@ class Sharded:
         config.update(gradient_clipping=max_norm, zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
         self.accelerator, self.optimizer = accelerator, optimizer
         guard_gradients(optimizer, "critic")
-        self.model, *_ = deepspeed.initialize(model=critic, optimizer=optimizer, config=config)
+        with seeding_masters(critic, accelerator.mixed_precision):
+            self.model, *_ = deepspeed.initialize(model=critic, optimizer=optimizer, config=config)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.model.set_gradient_accumulation_boundary(last)
@@ -77,11 +79,15 @@ class Sharded:
         self.model.load_checkpoint(folder / "critic_state", load_module_strict=False)
 
 
-def export(critic: Any, run: Path, writes: bool) -> None:
+def export(critic: Any, run: Path, writes: bool, has_engine: bool) -> None:
     """Save the critic whole in `run`/critic, for plain transformers or PEFT to load. Every process must call this."""
+    exact = masters(critic, writes) if has_engine else {}
     with gathered(critic):
         if writes:
-            critic.save_pretrained(run / "critic", state_dict={k: v.clone() for k, v in _weights(critic).items()})
+            state = {name: exact[name] if name in exact else value.clone() for name, value in _weights(critic).items()}
+            critic.save_pretrained(run / "critic", state_dict=state)
+    if exact:
+        record_float32(critic, run / "critic")
 
 
 def _weights(critic: nn.Module) -> dict[str, Tensor]:

@@ -12,7 +12,6 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 from trl.models import prepare_deepspeed
-from trl.trainer.utils import create_model_from_path
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.errors import InputError
@@ -20,15 +19,18 @@ from rlkit.policy.adapters import adapter_base
 from rlkit.policy.loading import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.modes import clone, evaluating
 from rlkit.policy.sharding import gathered, is_sharded
+from rlkit.policy.weights import load_model
 
 MOVED = "reference_state.pt"
 
 
-def copy_if_in_memory(model: Any) -> nn.Module | None:
-    """TRL loads the reference from the model's path, which misses whatever happened to the weights since."""
-    if isinstance(model, str | PeftModel) or is_sharded(model):
-        return None
-    return clone(model).eval().requires_grad_(False)
+def frozen_copy(policy: nn.Module, args: GRPOConfig) -> nn.Module:
+    """The reference of a policy without an adapter. A sharded one cannot be copied, and is loaded again."""
+    if not is_sharded(policy):
+        return clone(policy).eval().requires_grad_(False)
+    like = {"dtype": policy.dtype, "attn_implementation": policy.config._attn_implementation, "device_map": None}
+    model = load_model(policy.config.name_or_path, **args.load_options | like)
+    return model.eval().requires_grad_(False)
 
 
 def check_sync(args: GRPOConfig, has_adapter: bool) -> None:
@@ -55,7 +57,7 @@ def check_vocabulary(name: str, config: PreTrainedConfig, tokenizer: Any, option
 def load_chosen(name: str, options: dict[str, Any]) -> nn.Module:
     """`ref_model_name_or_path`, which may be an adapter. `options` are the policy's."""
     base, options = adapter_base(name), {key: value for key, value in options.items() if key != "revision"}
-    model = create_model_from_path(base or name, **options)
+    model = load_model(base or name, **options)
     keep_quantized_layers_trainable(model)
     return (with_saved_adapter(model, name, dropout=False) if base else model).eval().requires_grad_(False)
 

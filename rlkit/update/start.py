@@ -9,10 +9,9 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import set_seed
-from trl.trainer.utils import create_model_from_path
 
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.launch import zero_stage
+from rlkit.config.launch import keeps_masters, zero_stage
 from rlkit.errors import InputError
 from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.batch import pack
@@ -23,10 +22,13 @@ from rlkit.policy.loading import (
     with_new_adapter,
     with_saved_adapter,
 )
+from rlkit.policy.lora_settings import check_agrees, chosen_in
 from rlkit.policy.modes import evaluating
+from rlkit.policy.precision import widen_trained
 from rlkit.policy.scoring import Scorer
 from rlkit.policy.sharding import fetching, gathered
 from rlkit.policy.shortcuts import why_no_fused_head, why_not_packed
+from rlkit.policy.weights import load_model
 from rlkit.processes import all_gather
 from rlkit.update.passes import Models
 from rlkit.update.reference import StartingAdapter, using
@@ -39,7 +41,7 @@ logger = logging.getLogger("rlkit")
 
 @dataclass(frozen=True)
 class Start:
-    model: Any  # still a name if TRL can load it with nothing to add
+    model: nn.Module
     adapter: StartingAdapter | None = None
     given: Tensor | None = None  # `probe` of the model, before anything was done to it
     head_is_cast: bool = False
@@ -49,31 +51,52 @@ def prepare_policy(model: Any, args: GRPOConfig, peft_config: Any, quantization:
     name, dropout = model if isinstance(model, str) else None, not args.disable_dropout
     base = name and adapter_base(name)
     adapted = bool(base) or peft_config is not None or isinstance(model, PeftModel)
-    cast = args.cast_lm_head_to_fp32 and (adapted or zero_stage(args) < 3)  # there TRL loads the reference, and casts
-    if not adapted and not cast:
-        return Start(model)
-
     set_seed(args.seed)  # for the adapter's first weights
     if name:
-        options = args.load_options | ({"quantization_config": quantization} if quantization else {})
-        model = create_model_from_path(base or name, **options)
+        options = args.load_options if adapted else _options_to_train_whole(args)
+        model = load_model(base or name, **options | ({"quantization_config": quantization} if quantization else {}))
+    if not adapted:
+        if not keeps_masters(args):
+            widen_trained(model)
+        # DeepSpeed would undo a cast of the head. TRL's own way casts it in every pass.
+        if cast := args.cast_lm_head_to_fp32 and not keeps_masters(args):
+            compute_head_in_float32(model)
+        return Start(model, head_is_cast=cast)
+
     if name and base:
         if peft_config is not None:
-            logger.warning("%s is an adapter: training goes on with its own LoRA settings.", name)
+            check_agrees(model, name, chosen_in(peft_config), dropout)
         model, peft_config = with_saved_adapter(model, name, dropout), None
     keep_quantized_layers_trainable(model)
     quantized = getattr(base_of(model), "is_quantized", False)
     if fits_whole(args) and not quantized and not hasattr(base_of(model), "hf_device_map"):
         model.to(args.device)
     given = probe(model, args)
-    if cast:
+    if args.cast_lm_head_to_fp32:
         compute_head_in_float32(base_of(model))
     if peft_config is not None:
         # ZeRO-3 needs all weights in one precision.
         model = with_new_adapter(model, peft_config, dropout, float32=quantized or zero_stage(args) < 3)
-    elif adapted:
+    else:
         model = make_trainable(model)
-    return Start(model, StartingAdapter.of(model, is_new=peft_config is not None) if adapted else None, given, cast)
+    if not keeps_masters(args):
+        widen_trained(model)
+    return Start(model, StartingAdapter.of(model, is_new=peft_config is not None), given, args.cast_lm_head_to_fp32)
+
+
+def _options_to_train_whole(args: GRPOConfig) -> dict[str, Any]:
+    options = args.load_options
+    if args.world_size > 1 or args.deepspeed_plugin:
+        options["device_map"] = None  # each process trains on its own device
+    if keeps_masters(args) or "float64" in str(options["dtype"]):
+        return options
+    if "float32" not in str(options["dtype"]) and args.process_index == 0:
+        logger.warning(
+            "Every weight trains, so the model is kept in float32 and not in `dtype: %s`, where small steps would "
+            "round away. `bf16` sets the precision of the arithmetic.",
+            options["dtype"],
+        )
+    return options | {"dtype": "float32"}
 
 
 def probe(model: nn.Module, args: GRPOConfig) -> Tensor | None:

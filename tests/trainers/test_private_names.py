@@ -58,7 +58,9 @@ PINS = {
     "_prepare_inputs": says(transformers.Trainer.training_step, "inputs = self._prepare_inputs(inputs)"),
     "_save_checkpoint": takes(lambda: trl.GRPOTrainer._save_checkpoint, "self model trial"),
     "_load_optimizer_and_scheduler": takes(lambda: trl.GRPOTrainer._load_optimizer_and_scheduler, "self checkpoint"),
-    "_prepare_for_training": takes(lambda: transformers.Trainer._prepare_for_training, "self max_steps"),
+    "_prepare_for_training": takes(
+        lambda: transformers.Trainer._prepare_for_training, "self max_steps train_dataloader resume_from_checkpoint"
+    ),
     "_run_epoch": takes(lambda: transformers.Trainer._run_epoch, "self model epoch"),
     "_finalize_training": says(transformers.Trainer._finalize_training, "self.args.save_total_limit == 1"),
     "_load_best_model": says(transformers.Trainer._finalize_training, "self._load_best_model()"),
@@ -73,6 +75,7 @@ PINS = {
     "_unsorted_args": lambda: list(parse(r"$\{2, 1\}$", parsing_timeout=None)[0]._unsorted_args) == [2, 1],
     "_last_lr": reports_the_rate_written_there,
     "_setup_devices": lambda: isinstance(vars(transformers.TrainingArguments)["_setup_devices"], cached_property),
+    "_save": says(transformers.Trainer.save_model, "self._save(output_dir, state_dict=state_dict)"),
     "_n_gpu": counts_the_gpus_written_there,
     "_attn_implementation": lambda: tiny().config._attn_implementation == "sdpa",
     "_hf_hook": lambda: hasattr(add_hook_to_module(torch.nn.Linear(1, 1), ModelHook()), "_hf_hook"),

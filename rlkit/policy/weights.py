@@ -1,0 +1,62 @@
+"""Load saved weights, and refuse a checkpoint that lacks any. The libraries would fill the gaps at random."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from traceback import walk_tb
+from typing import Any
+
+from peft import PeftModel
+from trl.trainer.utils import create_model_from_path
+
+from rlkit.errors import InputError
+
+FIX = "Download or save it again, and check that its config belongs to these weights."
+
+
+def load_model(name: str, load: Callable[..., Any] = create_model_from_path, new: str = "", **options: Any) -> Any:
+    """`load` is a `from_pretrained`. The weights of the layer `new` may be absent, as those of a head to be added."""
+    try:
+        model, report = load(name, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True})
+    except RuntimeError as error:
+        # Where a weight is put together from several, as experts are, transformers' error points to a hidden log.
+        infos = [frame.f_locals.get("loading_info") for frame, _ in walk_tb(error.__traceback__)]
+        if broken := {key for info in infos for key in getattr(info, "conversion_errors", ())}:
+            raise InputError(f"{name} lacks parts of {_listed(broken)}, or they have the wrong shape. {FIX}") from error
+        raise
+    # Masks, counters and rotary frequencies are made from the config, and many checkpoints leave them out.
+    made = {key for key, buffer in model.named_buffers() if not buffer.is_floating_point() or "inv_freq" in key}
+    if missing := [key for key in report["missing_keys"] if key not in made and key.split(".")[0] != new]:
+        unused = report["unexpected_keys"]
+        instead = f" It holds {_listed(unused)}, which the model does not use." if unused else ""
+        raise InputError(f"{name} lacks {_listed(missing)}, which would start at random.{instead} {FIX}")
+    for key, saved, needed in sorted(report["mismatched_keys"]):
+        if key.split(".")[0] != new:
+            raise InputError(f"In {name}, `{key}` has the shape {list(saved)}, and needs {list(needed)}. {FIX}")
+    return model
+
+
+def load_adapter(model: Any, name: str, **options: Any) -> PeftModel:
+    """Put a saved adapter on a model, or its weights into the adapter that the model has."""
+    with _explaining(name):
+        if not isinstance(model, PeftModel):
+            return PeftModel.from_pretrained(model, name, strict_adapter_check="error", **options)
+        model.load_adapter(name, "default", strict_adapter_check="error", **options)
+        return model
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:  # PEFT's error for one of `modules_to_save`
+        raise InputError(f"The adapter {name} lacks `{error.args[0]}`. {FIX}") from error
+    except RuntimeError as error:
+        if "state_dict" not in str(error):
+            raise
+        cause = " ".join(str(error).split())[:500]
+        raise InputError(f"The adapter {name} does not fit its config or its model: {cause} {FIX}") from error
+
+
+def _listed(keys: Iterable[str]) -> str:
+    names = sorted(keys)
+    return ", ".join(f"`{name}`" for name in names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
