@@ -50,9 +50,15 @@ def _estimates(job: Job) -> dict[str, Any]:
 
 
 def _assumptions(job: Job) -> list[str]:
+    precision = "Arithmetic is in float32."
+    if job.bf16:
+        precision = "Arithmetic is in 16 bits. For a GPU without bfloat16, such as a T4 or a V100, pass `--bf16 false`."
+    elif not job.on_cpu:
+        precision = "Arithmetic is in float32, as on a T4. For a GPU that has bfloat16, pass `--bf16 true`."
     return [
         f"Prompts have {job.prompt} tokens (--prompt_length), and completions the full {job.completion}.",
-        f"Arithmetic is in {'bf16' if job.bf16 else 'float32'}, weights are not quantised, and attention is fused.",
+        precision,
+        "Weights are not quantised, and attention is fused.",
         f"The optimizer keeps {job.optimizer_states} numbers a weight. No group is dropped or refilled.",
         f"A critic is as large as the policy. {USABLE:.0%} of the memory is usable. A GB is 1e9 bytes.",
         *["A vLLM server needs GPUs of its own."] * (job.uses_vllm and not job.vllm_bytes),

@@ -38,7 +38,7 @@ class Job:
     passes: int
     prompt: int
     completion: int
-    weight_bytes: int = 4
+    weight_bytes: int = 4  # of a frozen weight
     bf16: bool = False
     optimizer_states: int = 2
     reference: bool = False
@@ -70,7 +70,7 @@ def model_states(job: Job) -> dict[str, float]:
     """Bytes per GPU that stay for the whole run. DeepSpeed in bf16 holds 16-bit weights and float32 masters."""
     model, masters = job.model, job.bf16 and job.stage > 0
     weight = 2 if masters else job.weight_bytes
-    trained = 2 if masters else 4 if model.lora else weight
+    trained = 2 if masters else 4
     optimizer = 4 * (job.optimizer_states + 1) if masters else trained * job.optimizer_states
 
     def shard(size: float, from_stage: int) -> float:
@@ -164,7 +164,7 @@ def _scoring_passes(job: Job, updates: float) -> int:
 def traffic(job: Job) -> float:
     """Bytes that each GPU sends per optimizer step, with ring collectives."""
     model, updates = job.model, job.passes * job.rollout_rows / job.step_rows
-    number = 2 if job.bf16 and job.stage else 4 if model.lora else job.weight_bytes
+    number = 2 if job.bf16 and job.stage else 4
     gradient, weights = model.trainable * number, model.parameters * (2 if job.bf16 else job.weight_bytes)
     micro_batches = job.step_rows / (job.micro_batch * job.gpus)
     if job.stage < 3:

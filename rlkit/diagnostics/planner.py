@@ -18,6 +18,7 @@ from rlkit.runs.recipe import Recipe, located
 
 USABLE = 0.9  # of a GPU's memory; fragmentation takes the rest
 DEFAULT_PROMPT = 256
+OLD_GPU = 17.2e9  # 16 GiB: the memory of a T4, a P100 and the smaller V100, which have no bfloat16
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,22 @@ def _only_attends(config: PreTrainedConfig) -> bool:
     return hasattr(text, "num_attention_heads") and {*kinds} <= {"full_attention", "sliding_attention"}
 
 
+def _has_bf16(capacity: float) -> bool:
+    """The GPU to plan for is this machine's, if that is large enough. Else its size must tell."""
+    if torch.cuda.is_available() and capacity <= 1.1 * torch.cuda.get_device_properties().total_memory:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return capacity > OLD_GPU
+
+
 def describe_job(recipe: Recipe, gpus: int, prompt: int | None, capacity: float = 0.0) -> Job:
     """`recipe` was loaded for that many processes. With 0 GPUs it runs on the CPU. `capacity` is a GPU's bytes."""
     args, given, processes = recipe.args, recipe.given, max(1, gpus)
     with located(recipe.name, recipe.places):
         config = models.read_policy_config(recipe)
         model, reward_parameters = _shape(config, recipe), _reward_parameters(recipe)
-    bf16 = bool(gpus) if given.get("bf16") is None else given["bf16"] or args.fp16
-    dtype = given.get("dtype") or ("bfloat16" if bf16 and model.lora else "float32")
+    bf16 = bool(gpus) and not args.fp16 and _has_bf16(capacity) if given.get("bf16") is None else given["bf16"]
+    dtype = (given.get("model_init_kwargs") or {}).get("dtype") or given.get("dtype")
+    dtype = dtype or ("bfloat16" if bf16 and recipe.model.use_peft else "float32")
     dtype = str(config.dtype) if dtype == "auto" else dtype
     return Job(
         model=model,
@@ -84,8 +93,8 @@ def describe_job(recipe: Recipe, gpus: int, prompt: int | None, capacity: float 
         passes=args.num_iterations,
         prompt=prompt or recipe.run.max_prompt_length or DEFAULT_PROMPT,
         completion=args.max_completion_length,
-        weight_bytes=2 if "16" in dtype else 4,
-        bf16=bf16,
+        weight_bytes=2 if model.lora and "16" in dtype else 4,  # a model that trains whole is kept in float32
+        bf16=bf16 or args.fp16,
         optimizer_states=0 if args.optim == "sgd" else 2,
         reference=args.needs_reference,
         own_reference=bool(args.ref_model_name_or_path),

@@ -14,7 +14,6 @@ from trl.trainer.utils import model_accepts_images
 from rlkit.errors import InputError, is_out_of_memory
 from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.lora_settings import check_names, linear_layers
-from rlkit.policy.precision import NARROW, widen_trained
 from rlkit.policy.weights import load_adapter, load_model
 
 _UNREPEATABLE_STARTS = ("pissa_niter", "corda", "astra", "lora_ga")
@@ -29,7 +28,7 @@ _REFUSED_STARTS = {
 def load_weights(policy: Any, folder: Path, trust_remote_code: bool) -> None:
     """Put a run's or a checkpoint's weights into its policy. The reference stays the starting model."""
     if isinstance(policy, PeftModel):
-        load_adapter(policy, str(folder), is_trainable=True, torch_device="cpu")
+        load_adapter(policy, str(folder))
     else:
         options = {"dtype": policy.dtype, "device_map": None, "trust_remote_code": trust_remote_code}
         policy.load_state_dict(load_model(str(folder), **options).state_dict())
@@ -90,16 +89,7 @@ def with_saved_adapter(model: PreTrainedModel, name: str, dropout: bool) -> Peft
         if model.device.type == "meta":
             config.init_lora_weights = True  # the others need weights to work on
             return _checked(get_peft_model(model, config))
-        return _checked(with_exact_adapter(model, name, config=config))
-
-
-def with_exact_adapter(model: PreTrainedModel, name: str, **options: Any) -> PeftModel:
-    """A saved adapter, to train. On a 16-bit model, PEFT would round its `modules_to_save` and biases."""
-    adapted = load_adapter(model, name, is_trainable=True, **options)
-    if any(weight.requires_grad and weight.dtype in NARROW for weight in adapted.parameters()):
-        widen_trained(adapted)
-        load_adapter(adapted, name, is_trainable=True)
-    return adapted
+        return _checked(load_adapter(model, name, config=config, is_trainable=True))
 
 
 def make_trainable(model: PeftModel) -> PeftModel:

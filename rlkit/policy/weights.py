@@ -1,20 +1,23 @@
 """Load saved weights, and refuse a checkpoint that lacks any. The libraries would fill the gaps at random."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from trl.trainer.utils import create_model_from_path
 
 from rlkit.errors import InputError
+from rlkit.policy.precision import widen_trained
 
 FIX = "Download or save it again, and check that its config belongs to these weights."
 
 
-def load_model(name: str, load: Callable[..., Any] = create_model_from_path, new: str = "", **options: Any) -> Any:
-    """`load` is a `from_pretrained`. The weights of the layer `new` may be absent, as those of a head to be added."""
+def load_model(
+    name: str, load: Callable[..., Any] = create_model_from_path, new: Collection[str] = (), **options: Any
+) -> Any:
+    """`load` is a `from_pretrained`. The weights of the layers in `new` may be absent, as a new head's are."""
     try:
         model, report = load(name, **options | {"output_loading_info": True, "ignore_mismatched_sizes": True})
     except RuntimeError as error:
@@ -23,14 +26,18 @@ def load_model(name: str, load: Callable[..., Any] = create_model_from_path, new
         if broken := {key for info in infos for key in getattr(info, "conversion_errors", ())}:
             raise InputError(f"{name} lacks parts of {_listed(broken)}, or they have the wrong shape. {FIX}") from error
         raise
+
+    def is_new(key: str) -> bool:
+        return any(f".{layer}." in f".{key}" for layer in new)
+
     # Masks, counters and rotary frequencies are made from the config, and many checkpoints leave them out.
     made = {key for key, buffer in model.named_buffers() if not buffer.is_floating_point() or "inv_freq" in key}
-    if missing := [key for key in report["missing_keys"] if key not in made and key.split(".")[0] != new]:
+    if missing := [key for key in report["missing_keys"] if key not in made and not is_new(key)]:
         unused = report["unexpected_keys"]
         instead = f" It holds {_listed(unused)}, which the model does not use." if unused else ""
         raise InputError(f"{name} lacks {_listed(missing)}, which would start at random.{instead} {FIX}")
     for key, saved, needed in sorted(report["mismatched_keys"]):
-        if key.split(".")[0] != new:
+        if not is_new(key):
             raise InputError(f"In {name}, `{key}` has the shape {list(saved)}, and needs {list(needed)}. {FIX}")
     return model
 
@@ -39,9 +46,19 @@ def load_adapter(model: Any, name: str, **options: Any) -> PeftModel:
     """Put a saved adapter on a model, or its weights into the adapter that the model has."""
     with _explaining(name):
         if not isinstance(model, PeftModel):
-            return PeftModel.from_pretrained(model, name, strict_adapter_check="error", **options)
-        model.load_adapter(name, "default", strict_adapter_check="error", **options)
-        return model
+            model = PeftModel.from_pretrained(model, name, strict_adapter_check="ignore", **options)
+            # On a 16-bit model PEFT has rounded `modules_to_save` and biases, so they are read again below.
+            widen_trained(model)
+        report = set_peft_model_state_dict(model, load_peft_weights(name, device="cpu"))
+    weights, absent = dict(model.named_parameters(remove_duplicate=False)), set(report.missing_keys)
+    loaded = {weight for key, weight in weights.items() if key not in absent}  # tied weights are saved once
+    own = [key for key, weight in weights.items() if weight.requires_grad]
+    own = own or [key for key in weights if "default" in key.split(".")]  # of a frozen adapter
+    if missing := [key.replace(".default", "") for key in own if weights[key] not in loaded]:
+        raise InputError(f"The adapter {name} lacks {_listed(missing)}. {FIX}")
+    if unused := [key.replace(".default", "") for key in report.unexpected_keys if ".lora_" in key]:
+        raise InputError(f"The adapter {name} holds {_listed(unused)}, which its config does not provide for. {FIX}")
+    return model
 
 
 @contextmanager

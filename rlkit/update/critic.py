@@ -19,11 +19,11 @@ from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import keeps_masters, zero_stage
 from rlkit.errors import InputError
 from rlkit.policy.adapters import adapter_base, base_of
-from rlkit.policy.loading import keep_quantized_layers_trainable, with_exact_adapter
+from rlkit.policy.loading import keep_quantized_layers_trainable
 from rlkit.policy.modes import clone
 from rlkit.policy.precision import widen_trained
 from rlkit.policy.sharding import gathered, is_sharded, unsharded_loading
-from rlkit.policy.weights import load_model
+from rlkit.policy.weights import load_adapter, load_model
 
 SPLITTING = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
 
@@ -84,13 +84,13 @@ def _is_classifier(config: PreTrainedConfig) -> bool:
 
 def _load(name: str, args: GRPOConfig, under_adapter: bool) -> nn.Module:
     if base := adapter_base(name):
-        return with_exact_adapter(_load(base, args, under_adapter=True), name)
+        return load_adapter(_load(base, args, under_adapter=True), name, is_trainable=True)
     options = {key: value for key, value in args.load_options.items() if key != "revision"}
     if not under_adapter and not keeps_masters(args):
         options["dtype"] = "float32"
     config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
     check_value_model(config, config)
-    new = "" if _is_classifier(config) else "score"
+    new = [] if _is_classifier(config) else ["score", "classifier"]
     critic = load_model(name, AutoModelForSequenceClassification.from_pretrained, new, num_labels=1, **options)
     if new and hasattr(critic, "score"):
         with gathered(critic.score, to_modify=True):

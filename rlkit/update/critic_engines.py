@@ -93,4 +93,4 @@ def export(critic: Any, run: Path, writes: bool, has_engine: bool) -> None:
 def _weights(critic: nn.Module) -> dict[str, Tensor]:
     adapter = hasattr(critic, "peft_config")
     frozen = {name for name, parameter in critic.named_parameters() if adapter and not parameter.requires_grad}
-    return {name: value for name, value in critic.state_dict().items() if name not in frozen}
+    return {name: value for name, value in critic.state_dict().items() if name not in frozen or ".lora_" in name}

@@ -65,6 +65,19 @@ def test_it_needs_only_a_config_and_shows_ppo_beside_grpo(plan):
     assert plan("--gpu-memory", 48)["recommendation"]["config"].endswith("zero3.yaml")
 
 
+def test_what_trains_takes_float32_and_so_does_the_rest_on_a_gpu_without_bfloat16(plan, monkeypatch):
+    def bytes_a_weight(use, *flags):
+        found = plan(*flags, dtype="bfloat16")["algorithms"]["GRPO"]["memory_bytes"]["DDP"]
+        return round(found[use] / 8_030_261_248, 1)
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert [bytes_a_weight(use, "--dtype", "auto") for use in ("policy", "gradients", "optimizer")] == [4, 4, 8]
+    t4 = ["--gpu-memory", 16, "--use_peft"]
+    assert bytes_a_weight("policy", *t4) == bytes_a_weight("policy", "--use_peft", "--fp16") == 4
+    for flags in (["--bf16"], ["--dtype", "float16"], ["--model_init_kwargs", '{"dtype": "auto"}']):
+        assert bytes_a_weight("policy", *t4, *flags) == 2
+
+
 def test_it_says_when_rlkit_cannot_hold_the_job(plan):
     assert "tensor or pipeline" in plan(num_hidden_layers=400)["recommendation"]["text"]
     assert "sequence parallelism" in plan("--max_completion_length", 10**6)["recommendation"]["text"]

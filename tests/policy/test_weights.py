@@ -149,6 +149,14 @@ def test_a_weight_that_is_missing_or_of_another_shape_is_refused_by_name(tmp_pat
         make_trainer(tmp_path, model, None, options, **settings)
 
 
+@pytest.mark.parametrize("key", [UP, "score.weight"])
+def test_a_reward_model_must_be_whole(tmp_path, key):
+    name = save_tiny(tmp_path / "reward", auto=Classifier, num_labels=1)
+    damage(f"{name}/model.safetensors", key, "renamed")
+    with pytest.raises(InputError, match=f"lacks `{key}`"):
+        make_trainer(tmp_path, tiny(), None, {"reward_funcs": name})
+
+
 def test_a_critic_that_should_have_a_head_needs_it(tmp_path, tiny_llama):
     critic = save_tiny(tmp_path / "critic", auto=Classifier, num_labels=1)
     damage(f"{critic}/model.safetensors", "score", "gone")
@@ -258,5 +266,5 @@ def test_a_stored_run_with_lora_settings_that_had_no_effect_resumes_and_is_score
     stored.write_text(yaml.safe_dump(yaml.safe_load(stored.read_text()) | idle))
     assert rlkit("eval", tmp_path / "run", "--k", 1) == 0
     recipe = write_recipe(tmp_path, model, use_peft=True, **idle)
-    assert rlkit("train", recipe, "--max_steps", 3) == 0
+    assert rlkit("train", recipe, "--max_steps", 5) == 0
     assert rlkit("train", recipe, "--output_dir", tmp_path / "new") == 2

@@ -158,7 +158,8 @@ def test_a_float32_head_on_tied_embeddings(tmp_path, kind, peft_config):
     options["reward_funcs"] = lambda completions, **_: list(map(len, completions))
     trainer = make_trainer(tmp_path, model, None, options, cast_lm_head_to_fp32=True, beta=0.1)
     trainer.train()
-    assert logits(trainer.model).dtype == torch.float32 and model.base_model(IDS)[0].dtype == torch.bfloat16
+    assert logits(trainer.model).dtype == torch.float32
+    assert model.base_model(IDS)[0].dtype == (torch.bfloat16 if peft_config else torch.float32)
     assert logged(trainer, "kl")[0] == 0 < min(logged(trainer, "grad_norm"))
 
 
