@@ -257,6 +257,8 @@ class GRPOConfig(Provenance, trl.GRPOConfig):
 
     def _spell_out(self) -> None:
         validation.read_nones(self)
+        for key in OFFERED:  # a pickled config has only a function's name
+            setattr(self, key, getattr(self, key))
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         for key in ("stop_token_id", "reward_model_label"):  # one value will do

@@ -39,9 +39,9 @@ def forget_outdated_devices(config: "GRPOConfig") -> None:
     keys = (config.use_cpu, config.bf16, config.fp16, config.deepspeed, config.ddp_backend, config.ddp_timeout)
     # It replaces `accelerator_config` with an object, so a mapping or None there is new.
     if config.devices_for != keys or not is_dataclass(config.accelerator_config):
-        vars(config).pop("_setup_devices", None)
-        vars(config).pop("hf_deepspeed_config", None)
-    vars(config).update(devices_for=keys)
+        config.__dict__.pop("_setup_devices", None)
+        config.__dict__.pop("hf_deepspeed_config", None)
+    config.__dict__.update(devices_for=keys)
 
 
 def keeps_masters(config: "GRPOConfig") -> bool:

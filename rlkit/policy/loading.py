@@ -30,7 +30,7 @@ def load_weights(policy: Any, folder: Path, trust_remote_code: bool) -> None:
     if isinstance(policy, PeftModel):
         load_adapter(policy, str(folder))
     else:
-        options = {"dtype": policy.dtype, "device_map": None, "trust_remote_code": trust_remote_code}
+        options: dict[str, Any] = {"dtype": policy.dtype, "device_map": None, "trust_remote_code": trust_remote_code}
         policy.load_state_dict(load_model(str(folder), **options).state_dict())
 
 

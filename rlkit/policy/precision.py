@@ -28,7 +28,7 @@ def widen_trained(model: nn.Module) -> None:
     # An `original_module` is dropped when the adapter is merged.
     weights = (weight for name, weight in model.named_parameters() if "original_module" not in name)
     frozen = next((weight for weight in weights if weight.dtype in NARROW and not weight.requires_grad), None)
-    if frozen is not None and isinstance(model, PeftModel):
+    if frozen is not None and any(isinstance(layer, BaseTunerLayer) for layer in model.modules()):
         _compute_like(frozen, model)
         tensors: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
     else:
@@ -38,7 +38,7 @@ def widen_trained(model: nn.Module) -> None:
             tensor.data, tensor.grad = tensor.data.float(), None
 
 
-def _compute_like(frozen: Tensor, model: PeftModel) -> None:
+def _compute_like(frozen: Tensor, model: nn.Module) -> None:
     """Have the layers that train, such as `modules_to_save`, go on computing in the precision of their neighbours."""
     tuners = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
     adapters = {module for layer in tuners for module in layer.modules() if module is not layer.get_base_layer()}

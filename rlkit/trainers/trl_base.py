@@ -70,7 +70,7 @@ class TRLBase(Saving, _BelowTRL, ABC):
         }
         # A credential that was added in place has not been concealed yet.
         self._true_settings = {name: conceal(getattr(args, name), name) for name in shown}
-        vars(args).update(self._true_settings)
+        args.__dict__.update(self._true_settings)
         return swapped(args, **shown)
 
     # The optimizer loop

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from trl.models import prepare_deepspeed
 
 from rlkit.config.grpo import GRPOConfig
@@ -24,7 +24,7 @@ from rlkit.policy.weights import load_model
 MOVED = "reference_state.pt"
 
 
-def frozen_copy(policy: nn.Module, args: GRPOConfig) -> nn.Module:
+def frozen_copy(policy: PreTrainedModel, args: GRPOConfig) -> nn.Module:
     """The reference of a policy without an adapter. A sharded one cannot be copied, and is loaded again."""
     if not is_sharded(policy):
         return clone(policy).eval().requires_grad_(False)

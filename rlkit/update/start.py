@@ -88,7 +88,7 @@ def _options_to_train_whole(args: GRPOConfig) -> dict[str, Any]:
     options = args.load_options
     if args.world_size > 1 or args.deepspeed_plugin:
         options["device_map"] = None  # each process trains on its own device
-    if keeps_masters(args) or "float64" in str(options["dtype"]):
+    if (args.deepspeed_plugin and args.mixed_precision != "no") or "float64" in str(options["dtype"]):
         return options
     if "float32" not in str(options["dtype"]) and args.process_index == 0:
         logger.warning(

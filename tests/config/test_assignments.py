@@ -6,13 +6,19 @@ import pickle
 import random
 import re
 from dataclasses import dataclass, fields
+from types import SimpleNamespace
 
 import pytest
 
 from rlkit import GRPOConfig, GRPOTrainer, PPOConfig
+from rlkit.config.launch import check_world
 from rlkit.config.presets import LOSS_TYPES, PRESETS
 from rlkit.config.refusals import REFUSED
 from rlkit.errors import InputError
+from rlkit.runs.inspecting import inspector
+from rlkit.runs.preparation import prepare
+from rlkit.runs.recipe import load_recipe
+from tests.kit.commands import write_recipe
 from tests.kit.models import relative_error, tiny, tokenizer, weights
 from tests.kit.scripted import BASE, Script, make_trainer, numbered, scripted_reward
 
@@ -136,6 +142,29 @@ def test_the_trainer_refuses_an_assignment_and_takes_the_config_once_that_is_und
     assert build(args).beta == 0.05
 
 
+def test_a_pickled_config_finds_its_own_function_again(tmp_path):
+    (tmp_path / "mine.py").write_text("def centred(rewards):\n    return rewards - rewards.mean(dim=1, keepdim=True)\n")
+    args = GRPOConfig(str(tmp_path), advantage=f"{tmp_path}/mine.py:centred", **BASE)
+    expected = trained(GRPOConfig(str(tmp_path), scale_rewards="none", **BASE))
+    assert relative_error(trained(pickle.loads(pickle.dumps(args))), expected, weights(tiny())) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("deepspeed", "settings", "message"),
+    [
+        ({"zero_optimization": {"stage": 0}}, {}, "stage 0"),
+        ({"bf16": {"bf16_master_weights_and_grads": True}}, {}, "`bf16_master_weights_and_grads`"),
+        ({"zero_optimization": {"stage": 2}}, {"sync_ref_model": True, "ref_model_mixup_alpha": 0.1}, "mixup_alpha"),
+    ],
+)
+def test_deepspeed_settings_that_round_steps_away_are_refused(deepspeed, settings, message):
+    args = GRPOConfig("out", use_cpu=True, bf16=True)
+    stage = deepspeed.get("zero_optimization", {"stage": 1})["stage"]
+    vars(args).update(settings, deepspeed_plugin=SimpleNamespace(deepspeed_config=deepspeed, zero_stage=stage))
+    with pytest.raises(InputError, match=message):
+        check_world(args)
+
+
 def test_a_misspelt_name_is_refused_and_a_subclass_keeps_what_is_its_own():
     @dataclass
     class Mine(GRPOConfig):
@@ -155,3 +184,10 @@ def test_a_misspelt_name_is_refused_and_a_subclass_keeps_what_is_its_own():
             config.learing_rate = 1.0
     with pytest.raises(InputError, match="no setting `vf_coef`"):
         GRPOConfig("out").vf_coef = 1.0
+
+
+def test_the_doctor_takes_a_recipe_whose_settings_need_evaluation(tmp_path, tiny_llama):
+    """It turns evaluation off in a copy of the config, which its trainer then checks."""
+    settings = {"eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+    recipe = write_recipe(tmp_path, tiny_llama, lr_scheduler_type="reduce_lr_on_plateau", **settings)
+    assert inspector(prepare(load_recipe(recipe))).args.eval_strategy == "no"
