@@ -28,14 +28,14 @@ def why_apart(one: Record, other: Record) -> str | None:
         if _differing(one.facts, other.facts, key):
             return f"their {data} prompts or answers differ"
     columns = [run.facts.get("column_fingerprints", {}) for run in (one, other)]
-    for rows in _differing(*columns):
+    for rows in _differing(columns[0], columns[1]):
         if edited := _differing(columns[0][rows], columns[1][rows]):
             return f"their data differs in the column `{edited[0]}`"
-    if edited := _differing(*map(_code_versions, (one.facts, other.facts))):
+    if edited := _differing(_code_versions(one.facts), _code_versions(other.facts)):
         return f"{edited[0]} was not the same"
     models = [{key: run.facts.get("source_fingerprints", {}).get(key) for key in MODEL_KEYS} for run in (one, other)]
     known = [{key: digests for key, digests in own.items() if digests and all(digests)} for own in models]
-    return next((f"the files of their `{key}` differ" for key in _differing(*known)), None)
+    return next((f"the files of their `{key}` differ" for key in _differing(known[0], known[1])), None)
 
 
 def why_incomparable(one: Record, other: Record, metric: str) -> str | None:

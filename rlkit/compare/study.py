@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -158,7 +159,7 @@ class Study:
         """The keys of `tune` that had values to choose between."""
         return {key: values for key, values in self.tune.items() if len(values) > 1}
 
-    @property
+    @cached_property
     def metric(self) -> str:
         trials = [run for arm in self.arms for trial in arm.trials for run in trial.runs]
         scored = [side for run in self.runs + trials for side in run.evaluation.values() if isinstance(side, dict)]

@@ -83,7 +83,9 @@ def from_its_weights(folder: RunFolder) -> str:
 
 
 def _is_void(folder: RunFolder, facts: dict[str, Any]) -> bool:
-    return facts.get("status") == "failed" and not folder.ledger.owned("checkpoint-*") and not folder.log("metrics")
+    """Whether the run failed before its first step, or a sweep saw it die before it had saved its settings."""
+    gave_up = facts.get("status") == "failed" or (facts.get("error") and "recipe_processes" not in facts)
+    return bool(gave_up) and not folder.ledger.owned("checkpoint-*") and not folder.log("metrics")
 
 
 def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str = FIX) -> Standing:

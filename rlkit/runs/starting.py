@@ -72,13 +72,14 @@ def begin(
 
     if found.holds_run:
         record, code = folder.record(), code_fingerprints(recipe)
-        edited = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
+        rescore = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
         if record.is_old:
             facts |= {"old_defaults": record.old_defaults()} | _corrections(record.uncorrected, step)
             if change := other_columns(record.facts, data):
-                note(f"Its prompts and answers are the same, but its {change}. Rewards get what the file holds.")
+                note(f"The run's prompts and answers are the same, but its {change}. Rewards get what the file holds.")
+            rescore = rescore or bool(change) or changes_scores(record.uncorrected)
         folder.rewind(step)
-        if (edited or (record.is_old and changes_scores(record.uncorrected))) and folder.evaluation():
+        if rescore and folder.evaluation():
             folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
         changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
         folder.save_settings(record.settings | changed, record.facts.get("detected", {}))

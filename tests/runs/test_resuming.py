@@ -90,6 +90,12 @@ def test_a_run_that_was_killed_before_its_first_checkpoint_keeps_its_logs(recipe
     assert lines(folder / "metrics.earlier.jsonl") == logged and len(lines(folder / "metrics.jsonl")) == 4
 
 
+def test_a_run_that_a_sweep_saw_die_before_it_began_starts_afresh(tmp_path, tiny_llama):
+    RunFolder(tmp_path / "run").update(status="interrupted", error="killed by signal 9")
+    assert rlkit("train", write_recipe(tmp_path, tiny_llama, max_steps=1)) == 0
+    assert RunFolder(tmp_path / "run").facts()["status"] == "finished"
+
+
 def test_overwriting_is_asked_for_and_spares_the_users_files(recipe, tmp_path):
     (tmp_path / "run" / "notes.txt").write_text("mine")
     assert rlkit("train", recipe, "--max_steps", 1, "--overwrite") == 0
