@@ -29,5 +29,5 @@ def equivalent(gold: str, answer: str) -> bool:
 
 def _as_latex(text: str) -> str:
     """Respell what math-verify misreads. To it, the `e` of `1.5e3` is Euler's number."""
-    text = _TIMES.sub(r"\\times ", _BARE_EXPONENT.sub(r"^{\1}", text))
+    text = _TIMES.sub(r"\\times ", _BARE_EXPONENT.sub(r"^{\1}", text.replace("°", "")))
     return _E_NOTATION.sub(r"(\1 \\times 10^{\2\3})", text)

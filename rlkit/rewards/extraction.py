@@ -5,15 +5,21 @@ from bisect import bisect_right
 from itertools import pairwise
 
 from rlkit.rewards.calculator import calculate
-from rlkit.rewards.compound import list_items
+from rlkit.rewards.compound import CLOCK, list_items
 from rlkit.rewards.marks import PHANTOM, Span, has_words, labelled_answers, marked_answers
-from rlkit.rewards.numerals import CURRENCY, DECIMAL, TIMES_TEN
+from rlkit.rewards.numerals import CURRENCY, DECIMAL, read_number
+from rlkit.rewards.symbols import as_latex
+from rlkit.rewards.units import read_unit, split_unit
 
-_DECORATION = re.compile(r"\*\*(?!\d)|(?<!\d)\*\*|\\[!,]|\^\{?\\circ\}?|°|\\(?=[$%])|\\(?:left|right|displaystyle)\b")
+_DECORATION = re.compile(r"\*\*(?!\d)|(?<!\d)\*\*|\\[!,]|\\(?=[$%])|\\(?:left|right|displaystyle)\b")
 _TIGHT_COMMA = re.compile(r"(?<=\d),\\! *+(?=\d{3}(?!\d))")
 _SPACING = re.compile(rf"\\q?quad\b|(?<!\\)\\[ ;:]|~|{PHANTOM}")
-_RAISED = re.compile("(?<=10)[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]++")
-_LOWERED = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
+_DEGREES = re.compile(r"(?:\{\})?\^(?:\\circ\b|\{\\circ\})|\\degree\b")
+_PERCENT = re.compile(r"(?<=\d) *+(?:per ?cent\b|\\text\{ *+(?:per ?cent|%) *+\})")
+_NEGATIVE = re.compile(r"(?i:\bnegative|(?:^|(?<=\bis )|(?<=[#:=] )|(?<=[{>]))minus) (?=\d)")
+_SPELLED_BASE = re.compile(r"(?<=[\dA-F]) (?:\((?:in )?base[ -](\d++)\)|(?:in )?base[ -](\d++))")
+_BASES = "two three four five six seven eight nine ten eleven twelve".split()
+_NAMED_BASE = re.compile(rf"_(\{{)?\\(?:text|mathrm)\{{ ?({'|'.join(_BASES)})\}}(?(1)\}})")
 _TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox) *+\{([^{}]*+)\}(?:\^\{?[23]\}?)?")
 _DELIMITED = re.compile(r"\$\$?([^$]++)\$\$?|\\\(((?:(?!\\\)).)*+)\\\)|\\\[((?:(?!\\\]).)*+)\\\]", re.DOTALL)
 
@@ -23,31 +29,37 @@ _MATHS = (
     r"|\\\((?:(?!\\[()]).){1,500}+\\\)|\\\[(?:(?!\\[\[\]])[\s\S]){1,500}+\\\]"
 )
 _GROUP = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
-_COMMAND = r"\\(?:[dt]?frac|sqrt|pi|infty|binom|pm ?)"
+_COMMAND = r"\\(?:[dt]?frac|sqrt(?:\[\d\])?|pi(?: (?=[\d\\/]))?|infty|binom|pm ?)"
 _TERM = (
     rf"(?:{CURRENCY}?{DECIMAL}(?:[eE][-+]?\d++)?(?: \d++/\d++)?%?|{_COMMAND}(?:{_GROUP})*+|(?<![A-Za-z])[a-z](?=[+^])"
-    rf"|\^(?:{_GROUP}|-)?|(?<=[\d!])!(?=!)|[√π±])++"
+    rf"|(?:\^|(?<=\d)_)(?:{_GROUP}|-)?|(?<=[\d!])!(?=!)|[√±°])++"
 )
 _FORMULA = (
-    rf"(?<![A-Za-z_])(?:(?<![\d)-]){CURRENCY}?-)?{_TERM}(?: ?(?:[-+*/x\u00d7·⋅÷:]|\*\*|\\times|\\cdot) ?{_TERM})*+"
+    rf"(?<![A-Za-z_])(?:(?<![\d)-]){CURRENCY}?-)?{_TERM}"
+    rf"(?: ?(?:[-+*/x\u00d7·⋅÷:]|\*\*|\\times|\\cdot|\\div) ?{_TERM})*+"
 )
-_VALUE = re.compile(rf"(?P<denied>\bnot )?(?:(?P<maths>{_MATHS})|{_FORMULA}(?:(?<=:\d\d) ?(?i:[ap]\.?m)\b)?)")
+_LARGER = r"(?:h(?:ou)?rs?|h|min(?:ute)?s?|days?|weeks?|years?|feet|foot|ft|pounds?|lbs?|dollars|[mb]illion)"
+_SMALLER = r"(?:min(?:ute)?s?|sec(?:ond)?s?|hours?|days?|months?|inch(?:es)?|ounces?|oz|cents|thousand|hundred)\b"
+# As in `2 hours 30 minutes`, of which neither number is the answer.
+MIXED_UNITS = rf"(?<![\d.])(?:\d++ ?{_LARGER},? (?:and )?){{1,3}}\d++(?= ?{_SMALLER})"
+# A version, a date or a name such as `B12`, of which no part is an answer either.
+CODE = r"(?<![\w.\\])(?:\d++(?:\.\d++){2,}+|\d\d?/\d\d?/\d{2,4}|[A-Z][A-Za-z]*+-?\d++)"
+_VALUE = re.compile(
+    rf"(?P<denied>\bnot )?(?:(?P<maths>{_MATHS})|{MIXED_UNITS}|{CODE}|{_FORMULA}(?:(?<=:\d\d) ?(?i:[ap]\.?m)\b)?)"
+)
+_FOLLOWING = re.compile(
+    r" ?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[ap]\.m\.|[^\W\d_]{1,30}+|[€£¥₹¢°])"
+    r"(?:[ /]?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[^\W\d_]{1,30}+)|\^\{?-?\d\}?){0,5}+"
+)
 
 DOUBT = r"(?:or(?! (?:more|less|fewer|so)\b)|maybe|perhaps|possibly|alternatively|(?:could|might) (?:also )?be)"
 _ALTERNATIVE = re.compile(rf"\W*+(?:\w++\W++){{0,2}}?{DOUBT}\b\W*+(?:\w++\W*+){{0,4}}", re.IGNORECASE)
 _LIST_GAP = re.compile(r"(?:[\s,;.|*•?()\[\]-]|\band\b)*+")
 _BARE_LIST = re.compile(rf"-?{DECIMAL}(?:[\s,;]++-?{DECIMAL})++")
-_AMOUNT = rf"-?{CURRENCY}?{DECIMAL}(?:[eE][-+]?\d++|{TIMES_TEN})?%?"
-# A lone letter after a number is a variable, unless it is a common unit.
-_QUANTITY = re.compile(rf"({_AMOUNT})(?: ++(?!pi\b|[^ghlmsL]\b)[A-Za-z][A-Za-z/]*+)++")
-# Set as text, any letter is a unit, except the constants e and i.
-_TYPESET_QUANTITY = re.compile(
-    rf"({_AMOUNT})(?:(?:[ /]|\\cdot)*+\\(?:text|mathrm) *+\{{(?! *+(?:[ei]|pi) *+\}})"
-    r"[A-Za-z /]++\}(?:\^\{?-?\d\}?)?)++"
-)
 _UNIT = re.compile(rf"[ $]*+(?!{DOUBT}\b)([a-z]++)")
 _NAMED_BOX = re.compile(r"(?<![^\s$(])([a-z] *+= *+)(\\boxed\{)")
 _RELATION = re.compile(r"[=<>≤≥]|\\[lg]eq?\b")
+_CONNECTIVE = re.compile(r"(?<= )(and|or)(?= )(?![^{}]*+\})")
 _CLAUSE_BREAK = re.compile(r"[$,;:\n]|\\[(\[]|\.\s|(?<![\\\w])[A-Za-z]{2,}+ ")
 _SENTENCE_END = re.compile(r"[.!?][$\s]")
 _CORRECTION = re.compile(r"\b(?:no|not|wait|wrong|actually|rather|instead|mean|answer)\b", re.IGNORECASE)
@@ -55,13 +67,17 @@ _CALLED_ANSWER = re.compile(r"\banswers?(?: is| are|:)[\s:$\\(\[]*+\Z", re.IGNOR
 _UNSURE = re.compile(r"(?<![a-z])(?:maybe|perhaps|possibly|alternatively|could|might|either|else)\b", re.IGNORECASE)
 
 
-def final_answers(text: str, *, numeric: bool) -> list[str]:
-    """The distinct answers, as numbers or LaTeX. With `numeric`, `1, 2` is two answers and not one set."""
+def final_answers(text: str, *, numeric: bool, units: bool = False) -> list[str]:
+    """The distinct answers, as numbers or LaTeX, each with its unit.
+
+    With `numeric`, `1, 2` is two answers and not one set. With `units`, a unit that follows a mark belongs to it.
+    """
     text = normalize(text)
     declared = _declared(text)
     if not declared:
         return list(dict.fromkeys(_read(text, numeric, marked=False)))
-    answers = [answer for span in dict.fromkeys(span.text for span in declared) for answer in _read(span, numeric)]
+    stated = dict.fromkeys((span.text, _following(text, span) if units else "") for span in declared)
+    answers = [_with_unit(answer, after) for content, after in stated for answer in _read(content, numeric)]
     # An alternative can also stand outside the mark: `\boxed{18} or maybe 17`.
     edges = [0, *(edge for span in declared for edge in (span.start, span.end)), len(text)]
     for index, span in enumerate(declared):
@@ -69,7 +85,9 @@ def final_answers(text: str, *, numeric: bool) -> list[str]:
         after = _values(text, span.end, min(edges[2 * index + 3], span.end + 200))[:1]
         rivals = [value for value in before if _are_alternatives(text, value, span)]
         rivals += [value for value in after if _are_alternatives(text, span, value)]
-        answers += [answer for value in rivals for answer in _read(value.text, numeric)]
+        answers += [
+            _with_unit(answer, _following(text, value)) for value in rivals for answer in _read(value.text, numeric)
+        ]
     return list(dict.fromkeys(answers))
 
 
@@ -87,8 +105,23 @@ def final_lists(text: str) -> list[list[str]]:
 
 
 def items_of(answer: str) -> list[str]:
-    """The values in one answer, each without its unit."""
+    """The values in one answer."""
     return [value for item in list_items(answer) for value in _read(item, numeric=False)]
+
+
+def stated_gold(text: str) -> str | None:
+    """The content of a solution's last mark as it is written, or else the whole text. None for a list of boxes."""
+    declared = marked_answers(text) or _declared(text)
+    if len({box.text for box in _boxes(text)}) > 1 and text[declared[-1].start] == "\\":
+        return None
+    return declared[-1].text if declared else text
+
+
+def connectives(text: str) -> set[str]:
+    """Which of `and` and `or` stand in a text's last list of marks, or between them."""
+    text = normalize(text)
+    run = _runs(text, _declared(text))[-1]
+    return set(re.findall(r"\b(?:and|or)\b", text[run[0].start : run[-1].end] if run else text.rpartition("\n")[2]))
 
 
 def gold_answer(text: str) -> str | None:
@@ -101,8 +134,10 @@ def gold_answer(text: str) -> str | None:
         return _boxed_gold(_names_in_boxes(text))
     if declared:
         text = declared[-1].text
-    elif text.strip().upper() == "N/A" or (re.search("[A-Za-z]{2}", text) and not re.search(r"[\d\\^+=]", text)):
+    elif has_words(text) and not re.search(r"[\d\\^+=(]", text):
         return None
+    if not has_words(listed := _CONNECTIVE.sub(r"\\text{\1}", text)):
+        text = listed
     answers = set(_read(text, numeric=False))
     return answers.pop() if len(answers) == 1 else None
 
@@ -113,11 +148,11 @@ def without_text_commands(latex: str) -> str:
 
 
 def normalize(text: str) -> str:
-    """Drop what only changes the look: bold type, spacing, degree signs and the like."""
-    text = text.replace("\u2212", "-").replace("{,}", ",").replace("{:}", ":")
-    text = _TIGHT_COMMA.sub(",", text)
-    text = _RAISED.sub(lambda power: f"^{{{power[0].translate(_LOWERED)}}}", text)
-    return _SPACING.sub(" ", _DECORATION.sub("", text))
+    """Drop what only changes the look: bold type, spacing and the like. Respell Unicode as LaTeX."""
+    text = as_latex(text).replace("{,}", ",").replace("{:}", ":")
+    text = _SPACING.sub(" ", _DECORATION.sub("", _DEGREES.sub("°", _TIGHT_COMMA.sub(",", text))))
+    text = _NAMED_BASE.sub(lambda base: f"_{{{_BASES.index(base[2]) + 2}}}", text)
+    return _SPELLED_BASE.sub(r"_{\1\2}", _NEGATIVE.sub("-", _PERCENT.sub("%", text)))
 
 
 def _boxes(text: str) -> list[Span]:
@@ -181,13 +216,16 @@ def _read(text: str, numeric: bool, *, marked: bool = True) -> list[str]:
     text = text.strip().rstrip(".,").strip()
     if maths := _DELIMITED.fullmatch(text):
         text, marked = maths[maths.lastindex or 0].strip().rstrip(".,"), True
-    if quantity := _TYPESET_QUANTITY.fullmatch(text):
-        return [quantity[1]]
-    plain = without_text_commands(text)
-    if (quantity := _QUANTITY.fullmatch(plain)) and (numeric or plain != text or has_words(plain)):
-        return [quantity[1]]
+    if (whole := _TEXT_COMMAND.fullmatch(text)) and split_unit(whole[1].strip())[1]:
+        text = whole[1].strip()
+    if not numeric and _RELATION.search(text):
+        text = _CONNECTIVE.sub(r"\\text{\1}", text[:5000]) + text[5000:]
+    value, unit = split_unit(text)
+    is_typeset = (marked or not numeric) and "\\" in text[len(value) :] and not has_words(value) and "\n" not in text
+    if unit and (is_typeset or read_number(value) or CLOCK.fullmatch(value)):
+        return [text]
     if numeric:
-        text = plain
+        text = without_text_commands(text)
     outside_maths = _DELIMITED.sub(" ", _TEXT_COMMAND.sub(" ", text)[:5000])
     is_list = numeric and _BARE_LIST.fullmatch(text)
     is_formula = marked or not numeric or re.fullmatch(r"[^=\n]*\\[a-z][^=\n]*", text[:500])
@@ -203,7 +241,26 @@ def _read(text: str, numeric: bool, *, marked: bool = True) -> list[str]:
         first -= 1
     while last + 1 < len(values) and _are_listed(text, values[last], values[last + 1]):
         last += 1
-    return [_unwrapped(value.text, numeric) for value in values[first : last + 1]]
+    return [_with_unit(_unwrapped(value.text, numeric), _following(text, value)) for value in values[first : last + 1]]
+
+
+def _following(text: str, value: Span) -> str:
+    """The words after a value or a mark, which may be its unit."""
+    start = value.end
+    if value.text[:1] != "$" and text.startswith(("$ ", "\\) "), start):  # It ends a formula.
+        start = text.index(" ", start)
+    words = _FOLLOWING.match(text, start)
+    return words[0] if words else ""
+
+
+def _with_unit(value: str, after: str) -> str:
+    """Letters that touch a value, as in `2r` and `4k`, are part of it. Other words are its unit, or are dropped."""
+    if not after or split_unit(value + after)[0] == split_unit(value)[0]:
+        return value + after
+    letters = re.match(r"[^\W\d_]*+", after)[0]  # type: ignore[index]
+    if letters and (len(letters) > 2 or letters in "ghlmsL"):
+        return _with_unit(value, f" {after}")
+    return value + letters
 
 
 def _unwrapped(value: str, numeric: bool) -> str:
@@ -224,7 +281,10 @@ def _are_alternatives(text: str, first: Span, second: Span) -> bool:
     if not _ALTERNATIVE.fullmatch(text, first.end, second.start) or _is_working(text, first, second):
         return False
     first_unit, second_unit = _UNIT.match(text, first.end), _UNIT.match(text, second.end)
-    return not (first_unit and second_unit and first_unit[1].rstrip("s") != second_unit[1].rstrip("s"))
+    if not (first_unit and second_unit) or first.text == second.text:
+        return True
+    is_scaled = any(read_unit(unit[1]).scale not in (1, 12) for unit in (first_unit, second_unit))
+    return is_scaled or first_unit[1].rstrip("s") == second_unit[1].rstrip("s")
 
 
 def _is_working(text: str, first: Span, second: Span) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from rlkit.rewards.extraction import final_answers
 from rlkit.rewards.marks import marked_answers
 from rlkit.rewards.text import Text, opens_thinking, text_of, whole_turns, without_thinking
+from rlkit.rewards.units import split_unit
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 
@@ -35,5 +36,5 @@ def _is_well_formed(text: str, prompt: Text | None) -> bool:
             return text.lstrip().startswith("<think>") and len(marks) == 1
         # Messages do not show what their template added, so only a text prompt can prove a lone `</think>` wrong.
         case ["</think>"] if opened or not isinstance(prompt, str):
-            return len(marks or final_answers(reply, numeric=False)) == 1
+            return len(marks or {split_unit(answer)[0] for answer in final_answers(reply, numeric=False)}) == 1
     return False

@@ -13,7 +13,7 @@ _NUMBER = re.compile(
     rf"(?P<sign>[-+]?){CURRENCY}? ?(?P<late_sign>-?)(?:(?P<whole>\d+) (?=\d+/))?"
     rf"(?P<top>{DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?: ?/ ?(?P<bottom>{DECIMAL}))? ?(?P<percent>%?)"
 )
-_LATEX_FRACTION = re.compile(r"^(-?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}$")
+_LATEX_FRACTION = re.compile(r"^(-?(?:\d+ ?)?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}$")
 _SCIENTIFIC = re.compile(rf"([-+]?{DECIMAL})(?={TIMES_TEN}$)[^^]*?10 *(?:\^|\*\*)[ {{(]*([-+]?\d+)[ }})]*")
 _WITH_FRACTION = re.compile(r"(?<!\d)(\d*+)\.(?=0*+[1-9])(\d++)")
 _MAX_LENGTH = 1000
@@ -32,7 +32,7 @@ def read_number(text: str) -> Number | None:
         return None
     if scientific := _SCIENTIFIC.fullmatch(text):
         text = scientific.expand(r"\1e\2")
-    match = _NUMBER.fullmatch(_LATEX_FRACTION.sub(r"\1\2/\3", text))
+    match = _NUMBER.fullmatch(_LATEX_FRACTION.sub(r"\1 \2/\3", text).replace("  ", " "))
     if match is None:
         return None
     top, bottom = (Fraction(part.replace(",", "")) for part in (match["top"], match["bottom"] or "1"))

@@ -1,6 +1,5 @@
 """Runs math-verify, in a process of `serving.py`."""
 
-import re
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -15,8 +14,8 @@ same_solutions = grader.sympy_solve_and_compare
 
 def read(latex: str) -> list[Any]:
     config = LatexExtractionConfig()
-    if re.search(r"(?:[\d}]|[-+=] ?|\\pi )[a-z]$", latex):  # math-verify would drop the t of 2t, as a unit
-        config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+    # math-verify would drop the t of `2t` and the ab of `2ab` as units.
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
     parsed = parse(f"$\\boxed{{{latex}}}$", [config], "no_fallback", "first_match", None)
     try:
         return [exact(expression) for expression in parsed]

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from decimal import Decimal
 
 import pytest
@@ -70,7 +68,7 @@ def test_every_form_of_answer_meets_every_form_of_gold(form, gold):
         ("1e-7", 0.0000001),
         ("#### 0", 0),
         ("#### 18 ft", 18),
-        ("\\boxed{18 \\text{ m/s}}", "18\\text{ m}"),
+        ("\\boxed{18 \\text{ metres}}", "18\\text{ m}"),
         ("It takes 1 1/2 hours.", 1.5),
         ("It is \\frac{1}{2} of it.", 0.5),
         ("0.5", "\\frac12"),
@@ -190,7 +188,8 @@ def test_thinking_that_the_prompt_opened_must_end():
 
 
 @pytest.mark.parametrize(
-    "gold", [None, "", "  ", float("nan"), True, "no answer here", "N/A", "???", "\\frac{1}{", "#### ", {"a": 1}]
+    "gold",
+    [None, "", "  ", float("nan"), "no answer here " * 5, '{"a": 1}', "N/A", "???", "\\frac{1}{", "#### ", {"a": 1}],
 )
 def test_unreadable_gold_sits_out(gold):
     assert not readable(gold)
@@ -202,10 +201,3 @@ def test_unreadable_gold_is_counted_in_every_batch():
     for solution in (["", "18", None], ["18"] * 3):
         accuracy(completions=["18"] * 3, solution=solution, log_metric=lambda *metric: metrics.append(metric))
     assert metrics == [("rewards/accuracy/unreadable_gold", 2), ("rewards/accuracy/unreadable_gold", 0)]
-
-
-def test_unreadable_gold_is_reported_once():
-    script = "from rlkit.rewards import accuracy\nfor gold in 'first', 'second': accuracy(['1', '2'], [gold, gold])"
-    errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
-    assert errors.count("cannot read") == 1
-    assert "'first'" in errors

@@ -118,3 +118,19 @@ def test_missing_arguments_are_the_required_ones_that_nothing_supplies():
     def reward(prompts, completions, solution, level, scale=1, *rest, topic, **kwargs): ...
 
     assert missing_arguments(reward, ["solution"]) == ["level", "topic"]
+
+
+@pytest.mark.parametrize("name", ["accuracy", "accuracy_reward", "exact_match", "json_match"])
+def test_no_checker_runs_an_answer_as_code(tmp_path, name):
+    call = f"open({str(tmp_path / 'marker')!r}, 'w')"
+    forms = [
+        "@",
+        "$@$",
+        r"\boxed{@}",
+        r"\boxed{\text{@} + 1}",
+        r"\boxed{\gcd(\text{@}, 2)}",
+        r"\boxed{f(\variable{@})}",
+    ]
+    texts = [form.replace("@", call) for form in forms]
+    assert resolve(name)(completions=texts, solution=[r"$\sqrt{2}$"] * 6) == [0] * 6
+    assert not (tmp_path / "marker").exists()

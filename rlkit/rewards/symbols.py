@@ -1,0 +1,41 @@
+"""Mathematics in Unicode, respelled as LaTeX."""
+
+import re
+import unicodedata
+
+_COMMANDS = {
+    **{"π": "pi", "∞": "infty", "≤": "le", "≥": "ge", "≠": "neq", "÷": "div", "∈": "in", "∅": "emptyset"},
+    **{"\u222a": "cup", "∩": "cap", "⟨": "langle", "⟩": "rangle"},
+    **{"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil"},
+}
+_SPELLINGS = str.maketrans(
+    {symbol: f"\\{name} " for symbol, name in _COMMANDS.items()}
+    | {"\u2212": "-", "\u2044": "/", "\u2215": "/", "\u2217": "*", "⩽": "\\le ", "⩾": "\\ge "}
+)
+_NUMBER_SET = re.compile("[\u2115\u2124\u211a\u211d\u2102]")
+_RAISED = re.compile("[⁺⁻⁰¹²³⁴⁵⁶⁷⁸⁹ⁿˣ]++")
+_LOWERED = re.compile("[₊₋₀-₉ₙᵢₖ]++")
+_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_THIN_THOUSANDS = re.compile(r"(?<=\d)[\u00a0\u2009\u202f](?=\d{3}(?!\d))")
+_DASH = re.compile(r"[\u2010-\u2013](?=\d)")
+_BRACKETED = r"\(((?:[^()]|\([^()]{0,200}+\)){1,200}+)\)"
+_ROOT = re.compile(rf"([√∛∜]) ?(?:{_BRACKETED}|\{{([^{{}}]{{1,200}}+)\}}|(\d++(?:\.\d++)?|[^\W\d_]))")
+_INDEX = {"√": "", "∛": "[3]", "∜": "[4]"}
+
+
+def as_latex(text: str) -> str:
+    """Turn `5√2`, `x²`, `1½` and `101₂` into LaTeX, and wide or styled letters and digits into plain ones."""
+    if text.isascii():
+        return text
+    text = _RAISED.sub(lambda power: f"^{{{power[0]}}}", _THIN_THOUSANDS.sub("", text))
+    text = _LOWERED.sub(lambda index: f"_{{{index[0]}}}", text)
+    text = _NUMBER_SET.sub(lambda letter: f"\\mathbb{{{letter[0]}}}", text)
+    text = _FRACTION.sub(lambda part: "\\frac{" + _plain(part[0]).replace("\u2044", "}{") + "}", text)
+    text = _DASH.sub("-", _plain(text.replace("º", "°")))
+    for _ in range(3):  # A root can stand inside another.
+        text = _ROOT.sub(lambda root: f"\\sqrt{_INDEX[root[1]]}{{{root[root.lastindex or 0]}}}", text)
+    return text.translate(_SPELLINGS)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)
