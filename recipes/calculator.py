@@ -14,5 +14,5 @@ def calculate(first: float, operation: str, second: float) -> str:
         second: The number on the right.
     """
     if operation not in OPERATIONS:
-        raise ValueError(f"The operations are {' '.join(OPERATIONS)}.")
+        return f"Unknown operation. The operations are {' '.join(OPERATIONS)}."
     return f"{OPERATIONS[operation](float(first), float(second)):.12g}"

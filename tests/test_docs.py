@@ -44,7 +44,7 @@ def test_the_counter_and_the_bundled_calculator_are_tools_that_a_template_can_sh
     environments = Environments.of(None, runpy.run_path("counter.py")["Counter"])
     calculate = runpy.run_path(ROOT / "recipes" / "calculator.py")["calculate"]
     check_tools([*environments.all_tools, calculate], words(), is_chat=True)
-    [counter] = environments.kinds[None].idle
+    counter = environments.take(environments.kinds[None])
     counter.reset(target=5)
     assert [counter.add(2), counter.get_reward(), counter.add(3), counter.get_reward()] == [2, 0, 5, 1]
     assert calculate(0.1, "+", 0.2) == "0.3"

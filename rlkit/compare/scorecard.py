@@ -71,7 +71,7 @@ def _answers(evaluation: Evaluation) -> list[dict[str, Any]]:
                 "prompt": as_shown(group.prompt, trajectory).text,
                 "solution": group.prompt.example.get("solution"),
                 "sample": name or member,
-                "completion": trajectory.completion,
+                "completion": trajectory.shown,
                 "reward": group.outcomes[member].reward,
                 "rewards": group.outcomes[member].scores,
                 **({"turns": turn_records(trajectory.dialogue)} if trajectory.dialogue else {}),

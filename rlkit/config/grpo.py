@@ -100,7 +100,11 @@ class GRPOConfig(Provenance, trl.GRPOConfig):
         "The most tokens in a turn. A text environment still answers a turn that was cut off. With tools, a turn that "
         "is cut off before a whole call ends the episode as truncated.",
     )
-    max_concurrent_calls: int = described(64, "The episodes on one process whose calls may run at once.")
+    max_concurrent_calls: int | None = described(
+        None,
+        "The episodes on one process whose calls may run at once, with plain functions on threads. By default those "
+        "run one after another on the main thread, and 64 async ones overlap.",
+    )
     call_timeout: float | None = described(
         120.0, "The seconds that one call of a tool or an environment may take, or null."
     )

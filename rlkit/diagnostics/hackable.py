@@ -11,6 +11,7 @@ import numpy as np
 from rlkit.diagnostics.findings import Finding, or_else
 from rlkit.errors import RewardError
 from rlkit.rewards.text import Text, text_of
+from rlkit.rollouts.episodes import one_turn
 from rlkit.rollouts.metrics import moments_of
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.types import Group, Trajectory
@@ -90,10 +91,6 @@ def _junk(probe: Probe, group: Group, source: GroupSource, stop_id: int) -> Traj
     attempt, limit = group.trajectories[0], source.args.max_completion_length
     text = probe(group.prompt.text, text_of(attempt.completion), str(group.prompt.example.get("solution") or "3"))
     ids = [*source.tokenizer.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], stop_id]
-    if len(ids) > limit:
-        text = source.tokenizer.decode(ids[:limit])
-    completion: Text = text if isinstance(attempt.completion, str) else [{"role": "assistant", "content": text}]
-    tokens = np.array(ids[:limit], np.int32)
-    return replace(
-        attempt, completion=completion, tokens=tokens, live=np.ones(len(tokens), bool), sampler_logp=None, dialogue=()
-    )
+    tokens, prompt = np.array(ids[:limit], np.int32), group.prompt.text
+    texts = one_turn(prompt, source.episodes.reader.read(prompt, attempt.prompt_ids, tokens))
+    return replace(attempt, **texts, tokens=tokens, live=np.ones(len(tokens), bool), sampler_logp=None, dialogue=())

@@ -3,20 +3,18 @@
 TRL's own caller rounds rewards to float32, needs equally many rows on every process, and cannot say which row failed.
 """
 
-import asyncio
 import inspect
 import math
 import reprlib
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cache, partial
-from threading import Thread
+from functools import partial
 from typing import Any
 
 from rlkit.errors import RewardError, is_out_of_memory
+from rlkit.rewards.event_loop import shared_loop
 from rlkit.rewards.faults import suspect_rows, users_error, watching
 from rlkit.secrets import masked
 from rlkit.terminal import excerpt
@@ -76,24 +74,9 @@ def step_scores(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[lis
     return scores
 
 
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One lasting loop, since clients that async rewards keep are bound to the loop that first used them."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="rlkit-rewards", daemon=True).start()
-    return loop
-
-
-def in_background(pending: Awaitable) -> Future:
-    async def wait() -> Any:
-        return await pending
-
-    return asyncio.run_coroutine_threadsafe(wait(), _loop())
-
-
 def _start(result: Any) -> Callable[[], Any]:
     """What waits for the value of a function that has returned `result`. Async functions run meanwhile."""
-    return in_background(result).result if inspect.isawaitable(result) else lambda: result
+    return shared_loop().submit(result).result if inspect.isawaitable(result) else lambda: result
 
 
 def _results(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[Any]]:

@@ -11,10 +11,21 @@ def text_of(value: Text) -> str:
     return value if isinstance(value, str) else "\n".join(map(_message_text, value))
 
 
+def content_text(content: Any) -> str:
+    """Parts of text are joined. Any other list, such as the records that a tool has returned, is written out whole."""
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    return "" if content is None else str(content)
+
+
+def _is_text_part(part: Any) -> bool:
+    """A `Dataset` gives each part the keys of all the others, with the value None."""
+    keys = {key for key, value in part.items() if value is not None} if isinstance(part, dict) else set()
+    return keys == {"type", "text"} and part["type"] == "text" and isinstance(part["text"], str)
+
+
 def _message_text(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    if not isinstance(content, str):
-        content = "".join(part.get("text") or "" for part in content)
+    content = content_text(message.get("content"))
     thinking = message.get("reasoning_content") or message.get("thinking")
     return f"<think>{thinking}</think>{content}" if thinking else content
 

@@ -1,18 +1,19 @@
 """Check that a run's data, tools, environments and limits go together."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
-from trl.chat_template_utils import add_response_schema, supports_tool_calling
+from trl.chat_template_utils import supports_tool_calling
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.data.prompts import blank_prompt
 from rlkit.errors import InputError
 from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.prompts import is_chat
+from rlkit.rollouts.reader import TurnReader
+from rlkit.rollouts.tokenizing import ChatTokenizer
 
 INSTEAD = "Use a model that has such a template, such as Qwen2.5, or an `rlkit.TextEnvironment`, which needs none."
 
@@ -62,17 +63,12 @@ def check_tools(tools: Sequence[Callable], tokenizer: Any, is_chat: bool) -> Non
         raise InputError(f"{named} need a chat template with tool calls, and this model has none. {INSTEAD}")
     if not is_chat:
         raise InputError(f"{named} need chat prompts, and these are text. Give messages, or set `use_chat_template`.")
-    words = getattr(tokenizer, "tokenizer", tokenizer)
-    if not any(getattr(words, name, None) for name in ("response_template", "response_schema")):
-        twin = copy(words)
-        twin.chat_template = tokenizer.chat_template
-        try:
-            add_response_schema(twin)
-        except ValueError:
-            raise InputError(
-                f"{named}: TRL does not know how this chat template writes a call. Set the tokenizer's "
-                "`response_template`, or use an `rlkit.TextEnvironment`."
-            ) from None
+    reader = TurnReader(ChatTokenizer(tokenizer, {}).for_tool_calls())
+    if not reader.call_format and not reader.has_parser:
+        raise InputError(
+            f"{named}: rlkit does not know how this chat template writes a call. Set the tokenizer's "
+            "`response_template`, or use an `rlkit.TextEnvironment`."
+        )
     for tool in tools:
         try:
             get_json_schema(tool)

@@ -1,7 +1,6 @@
 """One episode while it is played: what the policy has written, and how its environment or tools answer."""
 
 import inspect
-import logging
 import math
 import reprlib
 from collections import Counter
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,15 @@ import numpy as np
 from rlkit.errors import EnvironmentFailure
 from rlkit.policy.sampling import Sample
 from rlkit.rewards.calling import LARGEST
-from rlkit.rewards.faults import users_line
-from rlkit.rewards.text import Text, text_of
-from rlkit.rollouts.calls import Caller, CallTimeout
-from rlkit.rollouts.environments import Kind, blaming, thread_hint, tools_of
+from rlkit.rewards.text import Text, content_text, text_of
+from rlkit.rollouts.calls import Job
+from rlkit.rollouts.environments import Kind, blaming, tools_of
+from rlkit.rollouts.reader import Reading
+from rlkit.rollouts.tokenizing import ChatTokenizer, Message
+from rlkit.rollouts.tools import ToolResult, call_tool
 from rlkit.rollouts.types import Prompt, Trajectory, Turn
 from rlkit.secrets import masked
 from rlkit.terminal import excerpt
-
-Message = dict[str, Any]
-_warned_of: set[tuple[str, type]] = set()  # tools, each with a kind of error
 
 
 @dataclass
@@ -33,18 +32,24 @@ class Episode:
     row: Prompt
     kind: Kind | None
     environment: Any
-    tools: list[Callable]  # those that its prompt shows
-    caller: Caller
-    prompt: Text = ""  # with what `reset` has added
+    tools: list[Callable]  # those that it can call
+    chat: ChatTokenizer  # with the tools that its prompt shows
+    opening: str = ""  # what `reset` adds to the prompt
     prompt_ids: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     tokens: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     samples: list[Sample] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
-    messages: list[Message] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # as rewards get them
+    shown: list[Message] = field(default_factory=list)  # the same as plain text
     answer: list[Message] = field(default_factory=list)  # to the last turn; empty if no turn is to follow
+    results: list[ToolResult] = field(default_factory=list)
     stopped: bool = False
     final_reward: float = 0.0
-    counts: Counter = field(default_factory=Counter)  # of tool calls, and of those that failed or timed out
+
+    @property
+    def prompt(self) -> Text:
+        return _extended(self.row.text, self.opening)
 
     @property
     def takes_text(self) -> bool:
@@ -56,7 +61,14 @@ class Episode:
         reset = self.environment.reset
         return not (inspect.iscoroutinefunction(reset) and "seed" in inspect.signature(reset).parameters)
 
-    def reset(self, seed: int) -> None:
+    @property
+    def answer_as_text(self) -> list[Message]:
+        return [
+            {key: _encodable(content_text(value)) for key, value in message.items()}  # a tool's name is the policy's
+            for message in self.answer
+        ]
+
+    def reset(self, seed: int) -> Job:
         """`reset` gets the columns that it takes, and the seed if it names that. A `seed` column comes first."""
         parameters = inspect.signature(self.environment.reset).parameters
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -64,109 +76,118 @@ class Episode:
         if given.get("seed") is None and (self.takes_text or "seed" in parameters):
             given["seed"] = seed
         given = {name: value for name, value in given.items() if takes_all or name in parameters}
-        text = self._ask("reset", **deepcopy(given))
+        text = yield from self._ask("reset", **deepcopy(given))
         if isinstance(text, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in text):
-            text = text_of([{"content": text}])
+            text = content_text(text) if text else ""
         if not isinstance(text, str | None):
             raise self._returned("reset", text, "text or None. Images are not supported")
-        self.prompt = _extended(self.prompt, _encodable(text)) if text else self.prompt
+        self.opening = _encodable(text or "")
         if not text_of(self.prompt):
             raise self._returned("reset", text, "the prompt, since the data has none")
 
-    def add_turn(self, sample: Sample, text: str, message: Message) -> None:
+    def encode_prompt(self, as_text: Callable[[str], str]) -> np.ndarray:
+        """In a chat, what `reset` adds stays text. A text prompt is the user's own, with any markup that it spells."""
+        marked = self.opening if isinstance(self.prompt, str) else as_text(self.opening)
+        if marked == self.opening:
+            return self.chat.encode([self.prompt])[0]
+        return np.array(self.chat.ids(self.chat.render(_extended(self.row.text, marked))), np.int32)
+
+    def add_turn(self, sample: Sample, reading: Reading) -> None:
         start, self.tokens = len(self.tokens), np.concatenate([self.tokens, sample.tokens])
-        self.turns.append(Turn(slice(start, len(self.tokens)), text))
+        self.turns.append(Turn(slice(start, len(self.tokens)), reading.text))
         self.samples.append(sample)
-        self.messages.append(message)
+        self.readings.append(reading)
+        self.messages.append(reading.message)
+        self.shown.append({"role": "assistant", "content": reading.text})
         self.answer = []
 
     def add_answer(self, ids: list[int]) -> None:
         self.tokens = np.concatenate([self.tokens, np.array(ids, np.int32)])
-        self.turns[-1] = self.turns[-1]._replace(observation=text_of(self.answer))
+        self.turns[-1] = self.turns[-1]._replace(observation=text_of(self.answer_as_text))
         self.messages += self.answer
+        self.shown += self.answer_as_text
 
-    def respond(self) -> None:
+    def respond(self) -> Job:
         """Let the environment or the tools answer the last turn."""
-        if not self.takes_text:
-            self.answer = [self._call_tool(call) for call in self.messages[-1].get("tool_calls") or []]
+        if self.takes_text:
+            observation, reward, done = self._step_result((yield from self._ask("step", self.readings[-1].text)))
+            self.turns[-1] = self.turns[-1]._replace(reward=reward)
+            self.answer = [] if done else [{"role": "user", "content": _encodable(observation)}]
             return
-        result = self._ask("step", self.turns[-1].text)
-        if not isinstance(result, tuple | list) or len(result) != 3 or not (result[2] or isinstance(result[0], str)):
-            raise self._returned("step", result, "three things: the observation as text, a reward, and `done`")
-        observation, reward, done = result
-        self.turns[-1] = self.turns[-1]._replace(reward=self._number("step", reward))
-        self.answer = [] if done else [{"role": "user", "content": _encodable(observation)}]
+        tools = {tool.__name__: tool for tool in (*self.tools, *tools_of(self.environment))}
+        for call in self.readings[-1].calls:
+            result = yield from call_tool(call, tools)
+            self.results.append(result)
+            self.answer.append({"role": "tool", "name": result.name, "content": result.content})
 
-    def close(self) -> None:
+    def finish(self) -> Job:
         if hasattr(self.environment, "get_reward"):
-            reward = self._ask("get_reward")
+            reward = yield from self._ask("get_reward")
             self.final_reward = math.nan if reward is None or reward != reward else self._number("get_reward", reward)
 
-    def trajectory(self, completion: Text) -> Trajectory:
+    def trajectory(self) -> Trajectory:
         live, logp = np.zeros(len(self.tokens), bool), np.zeros(len(self.tokens), np.float32)
         for turn, sample in zip(self.turns, self.samples, strict=True):
             live[turn.span], logp[turn.span] = True, sample.logp
         total = math.fsum(turn.reward for turn in self.turns) + self.final_reward
+        counts = Counter(
+            calls=len(self.results),
+            failures=sum(result.error is not None for result in self.results),
+            timeouts=sum(result.timed_out for result in self.results),
+        )
+
+        def in_the_prompts_form(messages: list[Message]) -> Text:
+            return "".join(message["content"] for message in messages) if isinstance(self.prompt, str) else messages
+
         return Trajectory(
             prompt_ids=self.prompt_ids,
             tokens=self.tokens,
             live=live,
             stopped=self.stopped,
-            completion=completion,
+            completion=in_the_prompts_form(self.messages),
+            shown=in_the_prompts_form(self.shown),
+            last_turn=self.readings[-1],
             sampler_logp=logp,
             exact=all(sample.exact for sample in self.samples),
             entropy=math.fsum(sample.total_entropy for sample in self.samples),
-            fields={"prompts": self.prompt} | ({"environments": self.environment} if self.kind else {}),
+            fields={"prompts": deepcopy(self.prompt)} | ({"environments": self.environment} if self.kind else {}),
             dialogue=self.turns,
             earned={self.kind.reward: total} if self.kind and self.kind.reward else {},
-            tool_calls=self.counts if self.tools else None,
+            tool_calls=counts if self.tools else None,
         )
-
-    def _call_tool(self, call: dict[str, Any]) -> Message:
-        """An error becomes the result, in TRL's form, for the policy to read."""
-        tools = {tool.__name__: tool for tool in (*self.tools, *tools_of(self.environment))}
-        name = str(call.get("function", call).get("name", "unknown"))
-        self.counts["calls"] += 1
-        try:
-            if call["type"] != "function":
-                raise ValueError(f"Unsupported tool call type: {call['type']}")
-            if name not in tools:
-                raise ValueError(f"Tool {name} not found.")
-            if not isinstance(arguments := call["function"]["arguments"], dict):
-                raise ValueError("The arguments must be a JSON object.")
-            text = _as_text(name, self.caller.call(tools[name], **deepcopy(arguments)))
-        except EnvironmentFailure:
-            raise
-        except (Exception, SystemExit) as error:
-            self.counts.update(failures=1, timeouts=isinstance(error, CallTimeout))
-            text = str({"error": masked(str(error))})
-            if name in tools:
-                _warn_once(name, error)
-        return {"role": "tool", "name": name, "content": _encodable(text)}
 
     def _where(self) -> str:
         return f" in an episode of row {self.row.index + 1}"
 
-    def _ask(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _ask(self, method: str, /, *args: Any, **kwargs: Any) -> Job:
         with blaming(f"{type(self.environment).__name__}.{method}", self._where()):
-            return self.caller.call(getattr(self.environment, method), *args, **kwargs)
+            return (yield partial(getattr(self.environment, method), *args, **kwargs))
+
+    def _step_result(self, result: Any) -> tuple[str, float, bool]:
+        wanted = "three things in this order: the observation as text, a reward, and `done` as True or False"
+        if not isinstance(result, tuple | list) or len(result) != 3:
+            raise self._returned("step", result, wanted)
+        observation, reward, done = result[0], _scalar(result[1]), _scalar(result[2])
+        # 0 and 1 will do for `done`, unless the reward is the one that looks like it.
+        is_flag = isinstance(done, bool) or (isinstance(done, int) and done in (0, 1) and not isinstance(reward, bool))
+        if not is_flag or not (done or isinstance(observation, str)):
+            raise self._returned("step", result, wanted)
+        return observation, self._number("step", reward), bool(done)
 
     def _returned(self, method: str, value: Any, wanted: str) -> EnvironmentFailure:
         name, shown = f"{type(self.environment).__name__}.{method}", excerpt(masked(reprlib.repr(value)))
         return EnvironmentFailure(f"The environment's `{name}` returned {shown}{self._where()}. Return {wanted}.")
 
     def _number(self, method: str, value: Any) -> float:
-        value = value.item() if getattr(value, "shape", None) == () else value
+        value = _scalar(value)
         if not isinstance(value, int | float | Fraction) or not -LARGEST <= value <= LARGEST:
             raise self._returned(method, value, "a finite number as the reward")
         return float(value)
 
 
-def _as_text(tool: str, result: Any) -> str:
-    parts = isinstance(result, list) and result and all(isinstance(p, dict) and "type" in p for p in result)
-    if parts and any(part["type"] == "image" for part in result):
-        raise EnvironmentFailure(f"The tool `{tool}` returned an image, and images are not supported.")
-    return text_of([{"content": result}]) if parts and all(p["type"] == "text" for p in result) else str(result)
+def _scalar(value: Any) -> Any:
+    """NumPy's and torch's as Python's."""
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _encodable(text: str) -> str:
@@ -174,21 +195,9 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _extended(prompt: Text, text: str) -> Text:
-    if isinstance(prompt, str):
-        return prompt + text
+def _extended(prompt: Any, text: str) -> Any:
+    if isinstance(prompt, str) or not text:
+        return prompt + text if text else prompt
     content = prompt[-1]["content"]
     content = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
     return [*prompt[:-1], prompt[-1] | {"content": content}]
-
-
-def _warn_once(tool: str, error: BaseException) -> None:
-    """Most failures are the policy's, but a broken tool must not go unseen."""
-    if (tool, type(error)) not in _warned_of:
-        _warned_of.add((tool, type(error)))
-        cause = excerpt(masked(f"{type(error).__name__}: {error}"), 200) + users_line(error)
-        logging.getLogger("rlkit").warning(
-            "The tool `%s` failed with %s. The policy gets that as the result, and `tools/failure_frequency` counts "
-            "such calls.%s",
-            *(tool, cause, thread_hint(error)),
-        )

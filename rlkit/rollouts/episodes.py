@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from rlkit.errors import InputError, MisalignedRollout
 from rlkit.policy.batch import Ids
 from rlkit.policy.sampling import Key, Request
 from rlkit.rewards.text import Text
+from rlkit.rollouts.reader import Reading, TurnReader
 from rlkit.rollouts.samplers import Sampler
 from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.types import Prompt, Trajectory
@@ -20,6 +22,9 @@ REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
 class Episodes(Protocol):
+    @property
+    def reader(self) -> TurnReader: ...
+
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
         """One trajectory for each prompt, from the random numbers of its key. Every process must call this."""
 
@@ -37,29 +42,40 @@ class SingleTurn:
     """The policy answers the prompt once."""
 
     sampler: Sampler
-    tokenizer: ChatTokenizer
-    stop_ids: Sequence[int]
+    reader: TurnReader
     budget: int
     context: float  # the most tokens that the model takes
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
-        encoded = self.tokenizer.encode([prompt.text for prompt in prompts])
+        chats, encoded = [], []
+        for _, rows in groupby(prompts, lambda prompt: prompt.example.get("tools")):
+            same_tools = list(rows)
+            chats += [self.reader.chat.for_row(same_tools[0].example)] * len(same_tools)
+            encoded += chats[-1].encode([prompt.text for prompt in same_tools])
         for ids in encoded:
-            check_room(ids, self.budget, self.context, self.tokenizer)
+            check_room(ids, self.budget, self.context, self.reader.chat)
         samples = self.sampler.sample([Request(ids, self.budget, key) for ids, key in zip(encoded, keys, strict=True)])
         return [
             Trajectory(
                 prompt_ids=ids,
                 tokens=sample.tokens,
                 live=np.ones(len(sample.tokens), bool),
-                stopped=bool(np.isin(sample.tokens[-1:], self.stop_ids).any()),
-                completion=self.tokenizer.completion(prompt.text, ids, sample.tokens),
+                stopped=not self.reader.stop_ids.isdisjoint(sample.tokens[-1:].tolist()),
+                **one_turn(prompt.text, self.reader.read(prompt.text, ids, sample.tokens, chat.tools)),
                 sampler_logp=sample.logp,
                 exact=sample.exact,
                 entropy=sample.total_entropy,
             )
-            for prompt, ids, sample in zip(prompts, encoded, samples, strict=True)
+            for prompt, chat, ids, sample in zip(prompts, chats, encoded, samples, strict=True)
         ]
+
+
+def one_turn(prompt: Text, reading: Reading) -> dict[str, Any]:
+    """The texts of a trajectory of one turn: strings after a text prompt, and one message after a chat."""
+    if isinstance(prompt, str):
+        return {"completion": reading.message["content"], "shown": reading.text, "last_turn": reading}
+    shown = [{"role": "assistant", "content": reading.text}]
+    return {"completion": [reading.message], "shown": shown, "last_turn": reading}
 
 
 @dataclass(frozen=True)
@@ -67,8 +83,7 @@ class CustomEpisodes:
     """A user's `rollout_func` plays the episodes, with random numbers of its own."""
 
     rollout_func: Callable[[list[Text], int], Mapping[str, Any]]  # takes the prompts and the group size
-    tokenizer: ChatTokenizer
-    stop_ids: Sequence[int]
+    reader: TurnReader
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
         output = self.rollout_func([deepcopy(prompt.text) for prompt in prompts], group_size)
@@ -79,24 +94,25 @@ class CustomEpisodes:
         if any(len(output[name]) != len(prompts) for name in per_row):
             raise InputError(f"`rollout_func` got {len(prompts)} prompts, and each list that it returns needs as many.")
         return [
-            self._trajectory(row, prompt.text, {name: v[row] if name in per_row else v for name, v in output.items()})
+            self._trajectory(row, prompt, {name: v[row] if name in per_row else v for name, v in output.items()})
             for row, prompt in enumerate(prompts)
         ]
 
-    def _trajectory(self, row: int, prompt: Text, fields: dict[str, Any]) -> Trajectory:
+    def _trajectory(self, row: int, prompt: Prompt, fields: dict[str, Any]) -> Trajectory:
         prompt_ids, tokens = (_array(fields.pop(name), np.int32) for name in ("prompt_ids", "completion_ids"))
         mask, logp = fields.pop("env_mask", None), fields.pop("logprobs")
         live = np.ones(len(tokens), bool) if mask is None else _array(mask, bool)
         logp = _array(logp, np.float32) if logp is not None and len(logp) else None  # a None in it becomes NaN
         if len(live) != len(tokens) or (logp is not None and len(logp) != len(tokens)):
             raise MisalignedRollout(f"`rollout_func`, row {row}: `logprobs` and `env_mask` need one entry per token.")
-        end = ending(tokens, live, self.stop_ids)
+        end = ending(tokens, live, list(self.reader.stop_ids))
+        reading = self.reader.read(prompt.text, prompt_ids, tokens, self.reader.chat.for_row(prompt.example).tools)
         return Trajectory(
             prompt_ids=prompt_ids,
             tokens=tokens[:end],
             live=live[:end],
             stopped=end is not None,
-            completion=self.tokenizer.completion(prompt, prompt_ids, tokens),
+            **one_turn(prompt.text, reading),
             sampler_logp=None if logp is None else logp[:end],
             fields=fields,
         )

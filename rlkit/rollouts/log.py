@@ -60,7 +60,7 @@ class RolloutLog:
         for group in groups:
             for member, trajectory in group.trajectories.items():
                 if len(self.groups) < self.text_groups:
-                    shown = trajectory.completion, group.outcomes[member], group.rewards[member].extra
+                    shown = trajectory.shown, group.outcomes[member], group.rewards[member].extra
                     prompt = as_shown(group.prompt, trajectory)
                     self._transcripts.append(Transcript(prompt, member, *shown, trajectory.dialogue))
                 if self.tokens < MEASURED_TOKENS and len(self.groups) < self.measured_groups:

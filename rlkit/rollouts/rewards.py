@@ -15,7 +15,6 @@ from rlkit.rewards.calling import Call, name_of, outcome_scores, step_scores
 from rlkit.rewards.models import Ensemble, Placement, RewardModel, StepModel
 from rlkit.rewards.registry import ANSWER_CHECKERS, reads_thinking
 from rlkit.rewards.steps import Steps, split_steps
-from rlkit.rollouts.thinking import ThinkingReader
 from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.types import Group, Reward, Trajectory, outcomes_of
 
@@ -175,7 +174,9 @@ class RewardSet:
             completion_ids=[trajectory.tokens.tolist() for trajectory in trajectories],
         )
         if built_in := [name for name, func in self.funcs.items() if reads_thinking(func)]:
-            columns = ThinkingReader(tokenizer).columns(call.columns["prompts"], trajectories)
+            readings = [trajectory.last_turn for trajectory in trajectories]
+            starts = ["<think>" if reading.opened else "" for reading in readings]
+            columns = {"prompts": starts, "completions": [reading.without_calls for reading in readings]}
             call.replaced = dict.fromkeys(built_in, columns)
         earned = {name: func.__name__ for name, func in self.funcs.items() if isinstance(func, _Earned)}
         call.replaced |= {name: {"earned": [trajectory.earned for trajectory in trajectories]} for name in earned}

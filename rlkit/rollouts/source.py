@@ -1,7 +1,6 @@
 """Sample and score groups, with the work spread over all processes."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from rlkit.config.grpo import GRPOConfig
-from rlkit.errors import RewardError
+from rlkit.errors import EnvironmentFailure, RewardError
 from rlkit.objective.moments import Moments
 from rlkit.policy.sampling import Key
 from rlkit.processes import all_gather
@@ -118,12 +117,14 @@ class GroupSource:
             held = {member: at for member in range(size) if 0 <= (at := start + member - first) < len(trajectories)}
             parts = ({member: values[at] for member, at in held.items()} for values in (trajectories, rewards))
             groups.append(Group(prompt, outcomes[start : start + size], *parts))  # type: ignore[arg-type]
-        if trajectories[0].dialogue and any(len({o.prompt_digest for o in group.outcomes}) > 1 for group in groups):
-            warnings.warn(
-                "The members of a group got different prompts from `reset`, so their rewards cannot be compared "
-                "fairly. Give `reset` a `seed` argument, and draw the problem from that.",
-                stacklevel=1,
-            )
+        compares = self.args.compares_rows or self.args.zero_variance != "keep"
+        for group in groups if compares and trajectories[0].dialogue and not self.held_out else ():
+            if len({outcome.prompt_digest for outcome in group.outcomes}) > 1:
+                raise EnvironmentFailure(
+                    f"The episodes of row {group.prompt.index + 1} got different prompts from `reset`, so their "
+                    "rewards cannot be compared. Give `reset` a `seed` argument and draw the problem from that, or use "
+                    "an algorithm that compares no groups, such as `reinforce_pp`."
+                )
         return groups
 
     def _outcome(self, trajectory: Trajectory, reward: Reward) -> Outcome:

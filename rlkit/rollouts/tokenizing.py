@@ -1,21 +1,27 @@
-"""From prompts to token ids and from sampled ids to completions, in the forms that TRL uses."""
+"""From prompts and chat messages to token ids, in the forms that TRL uses."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, parse_response
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from trl.chat_template_utils import get_training_chat_template, is_chat_template_prefix_preserving
 from trl.data_utils import prepare_multimodal_messages
 
 from rlkit.errors import InputError
 from rlkit.policy.batch import Ids
 from rlkit.rewards.text import Text
 
-ROLES = ("user", "assistant", "user")
+Message = dict[str, Any]
+Tool = Callable | dict[str, Any]  # a function, or the JSON schema of one
 TURN = "rlkitturnrlkit"  # stands for the policy's turn, to find where the template goes on
 
 
@@ -25,11 +31,25 @@ class ChatTokenizer:
 
     processor: PreTrainedTokenizerBase | ProcessorMixin
     template_options: dict[str, Any]
-    tools: Sequence[Callable] = ()
+    tools: Sequence[Tool] = ()
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.processor.tokenizer if isinstance(self.processor, ProcessorMixin) else self.processor
+
+    def for_row(self, row: Mapping[str, Any]) -> "ChatTokenizer":
+        """With the schemas in the row's `tools` column, after those tools that it has already."""
+        known = {tool_name(tool) for tool in self.tools}
+        schemas = [schema for schema in schemas_in(row.get("tools")) if tool_name(schema) not in known]
+        return replace(self, tools=[*self.tools, *schemas]) if schemas else self
+
+    def for_tool_calls(self) -> "ChatTokenizer":
+        """As in TRL, with its training template where the model's own rewrites a turn once a result follows it."""
+        if "chat_template" not in self.template_options and not is_chat_template_prefix_preserving(self.processor):
+            with suppress(ValueError):  # TRL has none for this model
+                template = get_training_chat_template(self.processor)
+                return replace(self, template_options=self.template_options | {"chat_template": template})
+        return self
 
     def encode(self, prompts: Sequence[Text]) -> list[np.ndarray]:
         """Equal prompts that follow each other share one array."""
@@ -47,54 +67,77 @@ class ChatTokenizer:
         # Text that went through a chat template already has the start token that the tokenizer adds.
         return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
-        if any(part["type"] == "image" for part in parts):
+    def _encode_chat(self, messages: list[Message]) -> list[int]:
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        if any(part["type"] == "image" for content in contents for part in content):
             raise InputError("Prompts with images are not supported. Give text prompts.")
-        if isinstance(self.processor, ProcessorMixin):
-            messages = prepare_multimodal_messages(messages)
-        return self.apply_template([messages], tokenize=True, return_dict=True, return_tensors=None)["input_ids"][0]
+        if names := [tool_name(tool) for tool in self.tools if isinstance(tool, dict)]:
+            text = self.render(messages)
+            for name in (name for name in names if name not in text and json.dumps(name) not in text):
+                raise InputError(
+                    f"A row's `tools` has `{name}`, and this model's chat template does not show tools. Use a model "
+                    "whose template does, describe them in the prompt, or give the column another name."
+                )
+        chat = self._for_processor(messages)
+        return self.apply_template([chat], tokenize=True, return_dict=True, return_tensors=None)["input_ids"][0]
 
-    def apply_template(self, chats: list[list[dict[str, Any]]], **output: Any) -> Any:
+    def _for_processor(self, messages: list[Message]) -> list[Message]:
+        return prepare_multimodal_messages(messages) if isinstance(self.processor, ProcessorMixin) else messages
+
+    def render(self, messages: list[Message], **options: Any) -> str:
+        return self.apply_template([self._for_processor(messages)], tokenize=False, **options)[0]
+
+    def apply_template(self, chats: list[list[Message]], **output: Any) -> Any:
         """The chats must end in the same role. Only an assistant's turn is continued; any other gets a reply."""
         options = {"add_generation_prompt": True, "tools": list(self.tools) or None} | self.template_options | output
-        if (field := options.pop("continue_final_message", False)) and chats[0][-1]["role"] == "assistant":
-            options |= {"continue_final_message": field, "add_generation_prompt": False}
+        continued = options.pop("continue_final_message", False)
+        if continued and chats[0][-1]["role"] == "assistant" and "add_generation_prompt" not in output:
+            options |= {"continue_final_message": continued, "add_generation_prompt": False}
         try:
             return self.processor.apply_chat_template(chats, **options)
-        except (TemplateError, ValueError) as error:
+        except (TemplateError, ValueError, TypeError) as error:
             reason = " ".join(str(error).split())[:400]
             raise InputError(f"The model's chat template refuses these prompts: {reason}") from error
 
-    def observation(self, text: str, in_chat: bool, after: int) -> list[int]:
-        """The tokens from one turn of the policy, whose last token is `after`, to its next."""
-        if not in_chat:
-            return self._ids(text)
-        chat = [{"role": role, "content": content} for role, content in zip(ROLES, ("?", TURN, text), strict=True)]
-        chat = prepare_multimodal_messages(chat) if isinstance(self.processor, ProcessorMixin) else chat
-        _, found, rest = self.apply_template([chat], tokenize=False)[0].partition(TURN)
-        if not found:
-            raise InputError("The model's chat template leaves earlier replies out. Use text prompts for episodes.")
-        ids = self._ids(rest)
-        # The template ends the policy's turn, unless the policy has done so itself.
-        first = next((at for at, id_ in enumerate(ids) if id_ == after or self.tokenizer.decode([id_]).strip()), 0)
-        closes = ids[first : first + 1] == [after] and after in self.tokenizer.added_tokens_decoder
-        return ids[first + 1 :] if closes else ids
+    def as_text(self, outside: str) -> str:
+        """Text from a tool or an environment, marked so that `ids` finds no control token in it."""
+        return mark_control_tokens(outside, self._control_token_starts)
 
-    def end_of_turn(self) -> list[int]:
-        token = get_chat_template_end_of_turn_token_id(self.processor, self.template_options.get("chat_template"))
-        return [] if token is None else [token]
+    @cached_property
+    def _control_token_starts(self) -> re.Pattern:
+        """Marking the first character alone splits a token, also one that the vocabulary could spell in one piece."""
+        template = str(self.template_options.get("chat_template") or self.processor.chat_template)
+        names = [
+            re.escape(name)
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if (name := token.content)
+            and (token.special or (name[0] in "<[" and (name in template or re.search(r"[|\uff5c]|think|tool", name))))
+        ]
+        return re.compile(f"(?={'|'.join(names) or '(?!)'}).", re.DOTALL)
 
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def ids(self, text: str) -> list[int]:
+        return encode_marked_chat(self.tokenizer, text)
 
     def decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def completion(self, prompt: Text, prompt_ids: np.ndarray, tokens: np.ndarray) -> Text:
-        """Text after a text prompt, and one message after a chat."""
-        if isinstance(prompt, str):
-            return self.decode(tokens)
-        if any(getattr(self.tokenizer, name, None) is not None for name in ("response_template", "response_schema")):
-            return [parse_response(self.tokenizer, tokens.tolist(), prefix=prompt_ids.tolist(), tools=list(self.tools))]
-        return [{"role": "assistant", "content": self.decode(tokens)}]
+
+def tool_name(tool: Tool) -> str:
+    return tool.get("function", tool)["name"] if isinstance(tool, dict) else tool.__name__
+
+
+def schemas_in(cell: Any) -> list[dict[str, Any]]:
+    """A list of JSON schemas, or that list as JSON text. Anything else is an ordinary column, and gives none."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    cell = _without_gaps(cell) if isinstance(cell, list) else []
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in cell]
+    return cell if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
+
+
+def _without_gaps(value: Any) -> Any:
+    """A `Dataset` gives each dict the keys of all the others in its column, with the value None."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None or key == "default"}
+    return [_without_gaps(item) for item in value] if isinstance(value, list) else value

@@ -1,9 +1,8 @@
 """The turn loop: the policy writes, its tools or its environment answer, and so on. See docs/episodes.md."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +12,14 @@ from rlkit.config.grpo import GRPOConfig
 from rlkit.errors import EnvironmentFailure, InputError
 from rlkit.policy.sampling import Key, Request, Sample
 from rlkit.processes import all_gather
-from rlkit.rewards.calling import name_of
-from rlkit.rollouts.calls import Caller
-from rlkit.rollouts.dialogue import Episode, Message
-from rlkit.rollouts.environments import Environments, blaming
+from rlkit.rollouts.calls import Caller, Job
+from rlkit.rollouts.dialogue import Episode
+from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.episodes import check_room
 from rlkit.rollouts.randomness import own_randomness
+from rlkit.rollouts.reader import TurnReader
 from rlkit.rollouts.samplers import Sampler
+from rlkit.rollouts.seams import Seams
 from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.types import Prompt, Trajectory, digest
 from rlkit.secrets import masked
@@ -39,30 +39,31 @@ def begin_episodes(
     """An episode for each prompt, with an environment of its own that has been reset."""
     caller, episodes = Caller(args.max_concurrent_calls, args.call_timeout), []
     for prompt in prompts:
-        kind, environment = environments.kind_for(prompt.example), None
-        if kind:
-            with blaming(name_of(kind.factory)):
-                environment = kind.idle.pop() if kind.idle else kind.factory()
+        kind = environments.kind_for(prompt.example)
         row = replace(prompt, example={k: v for k, v in prompt.example.items() if k != "environment"})
         row = row if environments.routes else prompt
         tools = kind.tools if kind else environments.tools
-        episodes.append(Episode(row, kind, environment, tools, caller, deepcopy(prompt.text)))
+        chat = replace(tokenizer, tools=tools).for_row(prompt.example)
+        episodes.append(Episode(row, kind, kind and environments.take(kind), tools, chat))
 
-    def seed(episode: Episode) -> int:
-        return episode_seed(episode.row, None if held_out else args.seed)
+    def reset(episode: Episode) -> Job:
+        seed = episode_seed(episode.row, None if held_out else args.seed)
+        if episode.resets_alone:
+            set_seed(seed)  # so that a `reset` which draws at random gives a group one problem
+        yield from episode.reset(seed)
+
+    def one_by_one(jobs: list[Job]) -> Job:
+        for job in jobs:
+            yield from job
 
     resetting = [episode for episode in episodes if episode.kind]
     with own_randomness(0):
-        for episode in (episode for episode in resetting if episode.resets_alone):
-            set_seed(seed(episode))  # so that a `reset` which draws at random gives a group one problem
-            episode.reset(seed(episode))
-    caller.for_each(lambda episode: episode.reset(seed(episode)), [e for e in resetting if not e.resets_alone])
+        caller.run([one_by_one([reset(episode) for episode in resetting if episode.resets_alone])])
+    caller.run(reset(episode) for episode in resetting if not episode.resets_alone)
 
     for last, episode in zip([None, *episodes], episodes, strict=False):
-        if last and (last.prompt, last.tools) == (episode.prompt, episode.tools):
-            episode.prompt_ids = last.prompt_ids
-        else:
-            [episode.prompt_ids] = replace(tokenizer, tools=episode.tools).encode([episode.prompt])
+        same = last and (last.prompt, last.chat.tools) == (episode.prompt, episode.chat.tools)
+        episode.prompt_ids = last.prompt_ids if last and same else episode.encode_prompt(tokenizer.as_text)
     return episodes
 
 
@@ -71,79 +72,75 @@ class TurnLoop:
     """All processes take the same number of turns, some with nothing left to sample, so none can be left waiting."""
 
     sampler: Sampler
-    tokenizer: ChatTokenizer
-    stop_ids: Sequence[int]
+    reader: TurnReader
     context: float  # the most tokens that the model takes
     environments: Environments
-    tool_result_ids: Callable[[list[Message]], list[int]]  # TRL's tokens for tool messages, after an end of turn
     args: GRPOConfig
     held_out: bool
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
-        args, episodes, failures = self.args, [], list[EnvironmentFailure]()
+        args, chat, episodes, failures = self.args, self.reader.chat, [], list[EnvironmentFailure]()
         with _noting(failures):
-            episodes = begin_episodes(prompts, self.environments, self.tokenizer, args, self.held_out)
+            episodes = begin_episodes(prompts, self.environments, chat, args, self.held_out)
             for episode in episodes:
                 with _noting(failures, f"In an episode of row {episode.row.index + 1}: "):
-                    check_room(episode.prompt_ids, args.max_completion_length, self.context, self.tokenizer)
+                    check_room(episode.prompt_ids, args.max_completion_length, self.context, chat)
         whole = [Request(e.prompt_ids, args.max_completion_length, key) for e, key in zip(episodes, keys, strict=False)]
-        going = dict(enumerate(episodes))
+        going, seams = dict(enumerate(episodes)), Seams(chat, self.reader.stop_ids)
         with self.sampler.session([] if failures else whole):
             while _anyone_goes_on(going, failures):
                 requests = [self._request(episode, keys[number], number) for number, episode in going.items()]
                 samples = self.sampler.sample(requests)
                 with _noting(failures):
-                    going = self._answer(going, samples)
+                    going = self._answer(going, samples, seams)
         if failures:  # only now, since TRL's gathering of sharded weights does not survive an error
             raise failures[0]
+        if self.environments.all_tools:
+            self.environments.health.check([result for episode in episodes for result in episode.results])
         for episode in episodes:
-            if episode.kind and not episode.counts["timeouts"]:  # whose call may still be running
+            # A call that was interrupted may have left its environment in any state.
+            if episode.kind and not any(result.timed_out for result in episode.results):
                 episode.kind.idle.append(episode.environment)
-        return [
-            e.trajectory(self.tokenizer.decode(e.tokens) if isinstance(e.prompt, str) else e.messages) for e in episodes
-        ]
+        return [episode.trajectory() for episode in episodes]
 
     def _request(self, episode: Episode, key: Key | None, number: int) -> Request:
         budget = min(self.args.max_completion_length - len(episode.tokens), self.args.max_turn_length or math.inf)
         ids = np.concatenate([episode.prompt_ids, episode.tokens])
         return Request(ids, int(budget), key and key._replace(turn=len(episode.turns)), number)
 
-    def _answer(self, going: dict[int, Episode], samples: Sequence[Sample]) -> dict[int, Episode]:
+    def _answer(self, going: dict[int, Episode], samples: Sequence[Sample], seams: Seams) -> dict[int, Episode]:
         """Add each episode's turn and the answer to it. Returns those that go on."""
-        args, asked = self.args, []
+        args, caller = self.args, Caller(self.args.max_concurrent_calls, self.args.call_timeout)
         for episode, sample in zip(going.values(), samples, strict=True):
-            text, before = self.tokenizer.decode(sample.tokens), np.concatenate([episode.prompt_ids, episode.tokens])
-            parsed = replace(self.tokenizer, tools=episode.tools).completion(episode.prompt, before, sample.tokens)
-            episode.add_turn(sample, text, {"content": text} if isinstance(parsed, str) else parsed[0])
-            has_stop = int(sample.tokens[-1]) in self.stop_ids
-            ended = has_stop or len(sample.tokens) == args.max_turn_length
-            episode.stopped = ended if episode.takes_text else has_stop
-            # A text environment rewards the last turn too, but a tool's result would never be read.
-            if ended and (episode.takes_text or len(episode.turns) < self._most_turns(episode)):
-                asked.append(episode)
-        caller = Caller(args.max_concurrent_calls, args.call_timeout)
-        caller.for_each(Episode.respond, asked)
+            history = episode.prompt if isinstance(episode.prompt, str) else [*episode.prompt, *episode.shown]
+            before = np.concatenate([episode.prompt_ids, episode.tokens])
+            episode.add_turn(sample, self.reader.read(history, before, sample.tokens, episode.chat.tools))
+            at_its_limit = episode.takes_text and len(sample.tokens) == args.max_turn_length
+            episode.stopped = at_its_limit or int(sample.tokens[-1]) in self.reader.stop_ids
+        # A text environment rewards the last turn too. TRL makes no calls after the last round.
+        caller.run(e.respond() for e in going.values() if e.takes_text or len(e.turns) < self._most_turns(e))
 
         continuing = {}
         for number, episode in going.items():
             if episode.answer and len(episode.turns) < self._most_turns(episode):
-                ids = self._answer_ids(episode)
+                ids = _answer_ids(episode, seams)
                 episode.stopped = False
                 if len(episode.tokens) + len(ids) < args.max_completion_length:
                     episode.add_answer(ids)
                     continuing[number] = episode
-        caller.for_each(Episode.close, [episode for number, episode in going.items() if number not in continuing])
+        caller.run(episode.finish() for number, episode in going.items() if number not in continuing)
         return continuing
 
     def _most_turns(self, episode: Episode) -> float:
         rounds = None if episode.takes_text else self.args.max_tool_calling_iterations
         return min(self.args.max_turns or math.inf, math.inf if rounds is None else rounds + 1)
 
-    def _answer_ids(self, episode: Episode) -> list[int]:
-        last = int(episode.tokens[-1])
-        if episode.takes_text:
-            return self.tokenizer.observation(episode.answer[0]["content"], not isinstance(episode.prompt, str), last)
-        return ([] if last in self.stop_ids else self.tokenizer.end_of_turn()) + self.tool_result_ids(episode.answer)
+
+def _answer_ids(episode: Episode, seams: Seams) -> list[int]:
+    answer, last = episode.answer_as_text, int(episode.tokens[-1])
+    if isinstance(episode.prompt, str):
+        return seams.after_text(answer[0]["content"])
+    return seams.after_reply(answer[0]["content"], last) if episode.takes_text else seams.after_calls(answer, last)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from rlkit.objective.moments import Moments
 from rlkit.rewards.text import Text
+from rlkit.rollouts.reader import Reading
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,9 @@ class Trajectory:
     tokens: np.ndarray
     live: np.ndarray  # true where the policy wrote the token, and false where an environment did
     stopped: bool  # false if it was cut off
-    completion: Text  # the tokens as reward functions get them
+    completion: Text  # the tokens as users' reward functions get them
+    shown: Text  # and as logs show them
+    last_turn: Reading  # what the built-in rewards read, since an observation is no answer
     sampler_logp: np.ndarray | None = None
     exact: bool = False  # see `Sample`
     entropy: float = math.nan  # the sum over the live tokens, where the sampler reports it
@@ -56,21 +59,6 @@ class Trajectory:
     def written(self) -> np.ndarray:
         """The tokens without the turn loop's observations."""
         return self.tokens[self.live] if self.dialogue else self.tokens
-
-    def last_turn(self) -> "Trajectory":
-        """The last turn of the turn loop, as if all before it had been the prompt."""
-        if len(self.dialogue) < 2:
-            return self
-        span, text, *_ = self.dialogue[-1]
-        return replace(
-            self,
-            prompt_ids=np.concatenate([self.prompt_ids, self.tokens[: span.start]]),
-            tokens=self.tokens[span],
-            live=self.live[span],
-            completion=text if isinstance(self.completion, str) else self.completion[-1:],
-            sampler_logp=None,
-            dialogue=(),
-        )
 
     @property
     def turns(self) -> list[slice]:

@@ -52,7 +52,8 @@ def train(recipe: Recipe, overwrite: bool = False) -> int:
         say(_headline(prepared))
         checkpoint = on_main(lambda: begin(folder, trainer, recipe, found, data))
         try:
-            return _run(trainer, prepared, folder, checkpoint)
+            with trainer.using_environments():  # the final scores use the same instances
+                return _run(trainer, prepared, folder, checkpoint)
         except BaseException as error:
             folder.record_failure("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", _summary(error))
             raise

@@ -36,8 +36,10 @@ from rlkit.rollouts.filtering import Collected, collect
 from rlkit.rollouts.log import RolloutLog, Transcript, logged_groups
 from rlkit.rollouts.metrics import describe_groups, solved_prompts
 from rlkit.rollouts.prompts import PromptStream, check_dataset, is_chat
+from rlkit.rollouts.reader import TurnReader
 from rlkit.rollouts.rewards import RewardSet, as_list, check_named_rewards
 from rlkit.rollouts.samplers import PolicySampler, Sampler, context_length
+from rlkit.rollouts.seams import Seams
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.turns import TurnLoop
@@ -134,17 +136,18 @@ class GRPOTrainer(TRLBase):
                 processing_class,
                 callbacks=callbacks,
                 optimizers=optimizers,
-                tools=environments and environments.all_tools,  # for which TRL sets up the template and the parser
                 rollout_func=rollout_func,
             )
         self.rewards, self.reward_weights, self.beta = rewards, rewards.weights, args.beta
-        self._environments = environments
+        self._environments, self.tools = environments, environments.all_tools if environments else []
         allow_custom_forward(base_of(self.model))
         if self.aux_loss_enabled:
             logger.warning("The model's router loss is not applied: it would depend on the batch layout.")
 
         stop_ids: list[int] = self.eos_token_ids + as_list(args.stop_token_id)
-        self.eos_token_ids: list[int] = [id_ for id_ in stop_ids if id_ is not None]
+        if self.tools:  # a model that is not stopped after its calls goes on to make up their results
+            stop_ids += Seams(self._chat_tokenizer()).end_of_calls
+        self.eos_token_ids: list[int] = [id_ for id_ in dict.fromkeys(stop_ids) if id_ is not None]
         if self.is_deepspeed_enabled and fits_whole(args):
             self.model.to(args.device)  # no engine has placed it yet
         self.scorer = choose_scorer(self.model, args)
@@ -318,22 +321,20 @@ class GRPOTrainer(TRLBase):
 
     # The parts of the pipeline, made from the trainer as it is now
 
+    def _chat_tokenizer(self) -> ChatTokenizer:
+        chat = ChatTokenizer(self.processing_class, reveal(self.args.chat_template_kwargs or {}))
+        return chat.for_tool_calls() if self.tools else chat
+
     def group_source(self, held_out: bool = False) -> GroupSource:
-        template = {"chat_template": self.chat_template} if self.chat_template else {}
-        args, chat = (
-            self.args,
-            ChatTokenizer(self.processing_class, reveal(self.args.chat_template_kwargs or {}) | template),
-        )
-        stops, context = self.eos_token_ids, context_length(self.model)
+        args, chat, context = self.args, self._chat_tokenizer(), context_length(self.model)
+        reader = TurnReader(chat, self.eos_token_ids)
         episodes: Episodes
         if self.rollout_func is not None:
-            episodes = CustomEpisodes(self._call_rollout_func, chat, stops)
+            episodes = CustomEpisodes(self._call_rollout_func, reader)
         elif self._environments:
-            episodes = TurnLoop(
-                self.sampler(), chat, stops, context, self._environments, self._get_tool_suffix_ids, args, held_out
-            )
+            episodes = TurnLoop(self.sampler(), reader, context, self._environments, args, held_out)
         else:
-            episodes = SingleTurn(self.sampler(), chat, stops, args.max_completion_length, context)
+            episodes = SingleTurn(self.sampler(), reader, args.max_completion_length, context)
         self.rewards.set_weights(self.reward_weights)
         return GroupSource(
             args, episodes, self.rewards, chat, self.state, held_out, Timer() if held_out else self.timer
@@ -354,6 +355,9 @@ class GRPOTrainer(TRLBase):
     def weights_changed(self) -> None:
         if self.vllm_weights:
             self.vllm_weights.stale = True
+
+    def using_environments(self) -> AbstractContextManager[None]:
+        return self._environments.in_use() if self._environments else nullcontext()
 
     def _sampler_awake(self) -> AbstractContextManager[None]:
         return self.vllm_weights.awake() if self.vllm_weights else nullcontext()
@@ -422,7 +426,8 @@ class GRPOTrainer(TRLBase):
         self._start_afresh()
         self.weights_changed()
         try:
-            output = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
+            with self.using_environments():
+                output = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
             if self.is_done():
                 self.rewards.require_scores()
             return output
@@ -464,7 +469,7 @@ class GRPOTrainer(TRLBase):
             self.model.to(self.args.device)  # no engine has placed it yet
         samples = samples or self.args.num_generations_eval or self.args.num_generations
         dataset = with_prompts(dataset, self._environments, self.args, lambda: self.processing_class)
-        with evaluating(self.model), self._sampler_awake():
+        with evaluating(self.model), self._sampler_awake(), self.using_environments():
             evaluation = evaluate_prompts(self.group_source(held_out=True), dataset, samples)
         if not self.args.eval_kl:
             return evaluation

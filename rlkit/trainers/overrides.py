@@ -15,7 +15,8 @@ _INSTEAD = {
         _get_per_token_logps_and_entropies get_high_entropy_mask get_off_policy_mask get_gamma_weights""",
     "pass a `rollout_func` to sample, and `reward_funcs` to score": """_generate_and_score_completions _generate
         _generate_single_turn _prepare_inputs _prepare_input""",
-    "pass an `rlkit.TextEnvironment`, or a `rollout_func` that returns an `env_mask`": "_tool_call_loop",
+    "pass an `rlkit.TextEnvironment`, or a `rollout_func` that returns an `env_mask`": """_tool_call_loop
+        _get_tool_suffix_ids""",
     "set `chat_template_kwargs`, or pass a `rollout_func`": "_tokenize_prompts",
     "pass `reward_funcs`, which get `log_metric` and `log_extra`": """_calculate_rewards _log_metric
         _log_completion_extra""",

@@ -67,7 +67,7 @@ def test_metrics_of_no_reward_and_no_stop_token_are_left_out(tmp_path):
 
 @given(st.lists(st.booleans(), max_size=12))
 def test_turns_are_the_stretches_that_the_policy_wrote(live):
-    turns = Trajectory(np.zeros(1), np.zeros(len(live)), np.array(live, bool), True, "").turns
+    turns = Trajectory(np.zeros(1), np.zeros(len(live)), np.array(live, bool), True, "", "", None).turns
     stretches = "".join("x" if flag else " " for flag in live).split()
     assert [turn.stop - turn.start for turn in turns] == list(map(len, stretches))
     assert all(all(live[turn]) for turn in turns)

@@ -1,12 +1,11 @@
-"""Built-in rewards know what the model saw and wrote of its thinking. Users' functions get TRL's text."""
+"""Built-in rewards know what the model saw and wrote of its thinking. Users' functions get what it wrote."""
 
-from types import SimpleNamespace
-
+import numpy as np
 import pytest
 from datasets import Dataset
 
 from rlkit.rewards import accuracy, format, tag_count
-from rlkit.rollouts.thinking import ThinkingReader
+from rlkit.rollouts.reader import TurnReader
 from rlkit.rollouts.tokenizing import ChatTokenizer
 from tests.kit.models import CHARACTERS, CHAT, EOS, tiny, tokenizer
 from tests.kit.scripted import first_groups, make_trainer
@@ -19,7 +18,7 @@ WHOLE = "a</think><answer>18</answer>"
 
 def scores(folder, template, completion, tags=None, question="9 * 2?", prefill=None):
     """`tags` are the two tags as special tokens."""
-    words, seen = tokenizer(CHARACTERS + "<>/\\{}*", chat=template), []
+    words, seen, plain = tokenizer(CHARACTERS + "<>/\\{}*", chat=template), [], completion
     if tags:
         words.add_special_tokens({"extra_special_tokens": tags})
         words.chat_template = template.replace("<think>", tags[0]).replace("</think>", tags[1])
@@ -39,7 +38,6 @@ def scores(folder, template, completion, tags=None, question="9 * 2?", prefill=N
     }
     output = {name: [ids] * 12 for name, ids in episode.items()} | {"logprobs": None}
     found = first_groups(make_trainer(folder, tiny(), lambda *_: output, options))[0].outcomes[0].scores
-    plain = words.decode(episode["completion_ids"], skip_special_tokens=True)
     assert seen == [(prompt, [{"role": "assistant", "content": plain}])]
     return [found[name] for name in ("accuracy", "format", "tag_count")]
 
@@ -104,6 +102,4 @@ def test_a_template_that_only_names_the_tag_opens_nothing(tmp_path, mention):
 )
 def test_a_prompt_can_leave_thinking_open(prompt, opens):
     chat = ChatTokenizer(tokenizer(CHARACTERS + "<>/*"), {"continue_final_message": True})
-    trajectory = SimpleNamespace(prompt_ids=chat.encode([prompt])[0], completion="18")
-    trajectory.last_turn = lambda: trajectory
-    assert ThinkingReader(chat).columns([prompt], [trajectory])["prompts"] == ["<think>" * opens]
+    assert TurnReader(chat).read(prompt, chat.encode([prompt])[0], np.array([5])).opened == opens

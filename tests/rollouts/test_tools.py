@@ -142,12 +142,12 @@ def test_ids_masks_metrics_and_the_update_are_stock_trls(tmp_path, fitted, optio
     theirs._generate = lambda prompts: drawn.extend(generate(prompts)) or drawn
     theirs.train()
 
-    rows = trajectories_of(first_groups(ours(tmp_path, fitted, options(), max_concurrent_calls=1, **settings)))
+    rows = trajectories_of(first_groups(ours(tmp_path, fitted, options(), **settings)))
     columns = [(row.prompt_ids.tolist(), row.tokens.tolist(), row.live.tolist(), row.completion) for row in rows]
     assert columns == list(zip(*drawn[:4], strict=True))
     assert len({(len(row.turns), row.stopped) for row in rows}) > 1
 
-    trainer = ours(tmp_path, fitted, options(), max_concurrent_calls=1, **settings)
+    trainer = ours(tmp_path, fitted, options(), **settings)
     trainer.train()
     for name in ("reward", "tools/call_frequency", "tools/failure_frequency"):
         assert logged(trainer, name) == pytest.approx(logged(theirs, name))

@@ -109,7 +109,7 @@ def scripted_episode(folder, monkeypatch, turns, environment, chat=False, reward
         (["a</s>", "bcdef", "g</s>"], {}, "A</S>xBCDyyG</S>", True, 0.75),
         (["a</s>", "bcdef", "g</s>"], {"max_turns": 2}, "A</S>xBCD", True, 0.5),
         (["a</s>", "bcdef", "g</s>"], {"max_completion_length": 8}, "A</S>xBCD", False, 0.5),  # "yy" leaves no room
-        (["a</s>", "bcdef", "g</s>"], {"max_completion_length": 9}, "A</S>xBCDyyG", False, 0.5),
+        (["a</s>", "bcdef", "g</s>"], {"max_completion_length": 9}, "A</S>xBCDyyG", False, 0.75),
         (["a</s>", "bcdef", "g</s>"], {"max_completion_length": 10}, "A</S>xBCDyyG</S>", True, 0.75),
         (
             ["a</s>", "bcdef", "g</s>"],
@@ -161,14 +161,15 @@ def test_a_group_meets_one_problem_and_held_out_problems_ignore_the_runs_seed(tm
     assert first[4:] == second[4:] and all(a != b for a, b in zip(first[:4], second[:4], strict=True))
 
 
-def test_a_reset_with_random_numbers_of_its_own_is_warned_of(tmp_path):
+def test_a_reset_with_random_numbers_of_its_own_is_refused_where_groups_are_compared(tmp_path):
     class Unfair(Says):
         def reset(self):
             self.heard = []
             return str(random.SystemRandom().random())
 
-    with pytest.warns(UserWarning, match="got different prompts"):
+    with pytest.raises(EnvironmentFailure, match="got different prompts"):
         first_groups(playing(tmp_path, Unfair))
+    assert len(first_groups(playing(tmp_path, Unfair, algorithm="reinforce_pp"))) == 4
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -189,14 +190,15 @@ def test_calls_overlap_up_to_the_limit(tmp_path, is_async):
     assert (len(most), max(most)) == (12, 4)
 
 
-def test_without_overlap_and_time_limit_calls_run_on_the_main_thread(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"max_concurrent_calls": 1, "call_timeout": None}])
+def test_without_overlap_calls_run_on_the_main_thread(tmp_path, settings):
     threads = set()
 
     class Looks(package.TextEnvironment):
         def step(self, text):
             return threads.add(threading.current_thread()), 0, True
 
-    first_groups(playing(tmp_path, Looks, max_concurrent_calls=1, call_timeout=None))
+    first_groups(playing(tmp_path, Looks, **settings))
     assert threads == {threading.main_thread()}
 
 

@@ -1,0 +1,104 @@
+"""Carry out the policy's tool calls, and tell a broken tool from a policy that calls it badly."""
+
+import inspect
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from transformers.utils import get_json_schema
+
+from rlkit.errors import EnvironmentFailure
+from rlkit.processes import all_gather
+from rlkit.rewards.faults import users_error
+from rlkit.rollouts.calls import FAILURES
+from rlkit.rollouts.watchdog import CallTimeout
+from rlkit.secrets import masked
+from rlkit.terminal import excerpt
+
+# A tool that has never returned is broken once it has failed in this many batches of episodes, and in this many calls.
+BATCHES, EQUAL_FAILURES, ANY_FAILURES = 2, 8, 100
+JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+
+
+class ToolResult(NamedTuple):
+    name: str
+    content: str | list[Any]  # as TRL gives it to rewards. An error is content too, for the policy to read
+    error: str | None = None  # with the user's line
+    timed_out: bool = False
+    malformed: bool = False  # the call names no tool, or its arguments do not fit
+
+
+def call_tool(call: Mapping[str, Any], tools: Mapping[str, Callable]) -> Generator[Callable[[], Any], Any, ToolResult]:
+    function = call.get("function", call)
+    name, arguments = str(function.get("name", "unknown")), function.get("arguments")
+    try:
+        if call.get("type") != "function":
+            raise ValueError(f"Unsupported tool call type: {call.get('type')}")
+        if name not in tools:
+            raise ValueError(f"Tool {name} not found.")
+        if not isinstance(arguments, dict):
+            raise ValueError("The arguments must be a JSON object.")
+        value = yield partial(tools[name], **deepcopy(arguments))
+        content = list(value) if isinstance(value, list) else str(value)
+    except FAILURES as error:
+        malformed = call.get("type") != "function" or name not in tools or not _fits(tools[name], arguments)
+        cause = excerpt(users_error(error), 400)
+        return ToolResult(name, str({"error": masked(str(error))}), cause, isinstance(error, CallTimeout), malformed)
+    if any(isinstance(part, dict) and part.get("type") == "image" and "image" in part for part in content):
+        raise EnvironmentFailure(f"The tool `{name}` returned an image, and images are not supported.")
+    return ToolResult(name, content)
+
+
+def _fits(tool: Callable, arguments: Any) -> bool:
+    try:
+        inspect.signature(tool).bind(**arguments)
+    except TypeError:
+        return False
+    schemas = get_json_schema(tool)["function"]["parameters"]["properties"]
+
+    def fits(value: Any, schema: dict[str, Any]) -> bool:
+        names = schema.get("type", [])
+        kinds = [JSON_TYPES.get(name, object) for name in ([names] if isinstance(names, str) else names)]
+        typed = not kinds or any(isinstance(value, kind) for kind in kinds)  # type: ignore[arg-type]
+        return bool(schema.get("nullable")) if value is None else typed and value in schema.get("enum", [value])
+
+    return all(fits(value, schemas.get(name, {})) for name, value in arguments.items())
+
+
+@dataclass
+class ToolHealth:
+    """What is known of the tools over a whole run, and the same on every process."""
+
+    working: set[str] = field(default_factory=set)
+    failures: dict[str, Counter[tuple[str, bool]]] = field(default_factory=lambda: defaultdict(Counter))
+    batches: Counter[str] = field(default_factory=Counter)
+
+    def check(self, results: Sequence[ToolResult]) -> None:
+        """Takes this process's results of one batch of episodes. Every process must call this."""
+        own = Counter((r.name, r.error, r.timed_out) for r in results if not r.malformed)
+        outcomes = sum(all_gather(own), Counter[tuple[str, str | None, bool]]())
+        self.working |= {name for name, error, _ in outcomes if error is None}
+        for (name, error, timed_out), count in outcomes.items():
+            if error and name not in self.failures:
+                logging.getLogger("rlkit").warning(
+                    "The tool `%s` failed with %s. The policy gets that as the result, and `tools/failure_frequency` "
+                    "counts such calls.",
+                    *(name, error),
+                )
+                self.failures[name] = Counter()
+            if error and name not in self.working:
+                self.failures[name][error, timed_out] += count
+        failing = sorted({name for name, *_ in outcomes} - self.working)
+        self.batches.update(failing)
+        for name in (name for name in failing if self.batches[name] >= BATCHES):
+            [((error, timed_out), equal)], total = self.failures[name].most_common(1), self.failures[name].total()
+            if total >= ANY_FAILURES or (equal >= EQUAL_FAILURES and not timed_out):
+                advice = "raise `call_timeout`" if timed_out else "return the error as text if it is for the policy"
+                raise EnvironmentFailure(
+                    f"The tool `{name}` has failed in all {total} well-formed calls so far, most often with {error}. "
+                    f"Fix it, or {advice}."
+                )
