@@ -5,8 +5,7 @@ from argparse import Namespace
 from rlkit.errors import counted
 from rlkit.files import to_json
 from rlkit.runs.preparation import describe_rollout, first_prompts, missing_packages, prepare
-from rlkit.runs.recipe import load_recipe
-from rlkit.runs.resuming import with_stored_data
+from rlkit.runs.resuming import load_to_resume
 from rlkit.terminal import excerpt, note, say, show_table
 
 ALWAYS_SHOWN = """algorithm loss_aggregation zero_variance kl_placement kl_estimator beta advantage scale_rewards
@@ -19,7 +18,7 @@ def _shown(value: object) -> str:
 
 
 def run(options: Namespace) -> int:
-    recipe = with_stored_data(load_recipe(options.recipe, [options.overrides], options.num_processes))
+    recipe = load_to_resume(options.recipe, [options.overrides], options.num_processes)
     prepared = prepare(recipe)
     prompts, args = prepared.prompts, recipe.args
     for message in prepared.notes + missing_packages(recipe):

@@ -26,7 +26,8 @@ CHANGED = {
     "bf16": ("", "Mixed precision. By default it is on where a GPU has it."),
     "dtype": (
         "",
-        "What the weights are loaded in. The default is `bfloat16` with LoRA and `bf16`, and else `float32`.",
+        "What the frozen weights under an adapter are loaded in. Weights that train are kept in float32. The default "
+        "is `bfloat16` with LoRA and `bf16`, and else `float32`.",
     ),
     "activation_checkpointing": ("false", "Save memory by computing the activations again in the backward pass."),
     "logging_steps": ("1", "The optimizer steps between two logs."),

@@ -1,11 +1,12 @@
 """Frozen models as reward functions. They get text, and tokenize it themselves."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import PeftConfig
 from torch import Tensor
 from transformers import (
     AutoModelForSequenceClassification,
@@ -21,6 +22,7 @@ from rlkit.objective.rewards import ENSEMBLES, disagreement
 from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.batch import padded
 from rlkit.policy.sharding import gathered, unsharded_loading
+from rlkit.policy.weights import load_adapter, load_model
 from rlkit.rewards.text import text_of
 
 LogMetric = Callable[[str, float], None]
@@ -95,13 +97,16 @@ class _Frozen:
         self.frame = whole[:start], whole[start + len(bare) :]
 
     def _load(self, name: str, options: dict[str, Any]) -> Any:
+        load = self.loader.from_pretrained
         if base := adapter_base(name):
-            model = self.loader.from_pretrained(base, num_labels=self.adapter_labels, **options)
-            return PeftModel.from_pretrained(model, name)
-        model, report = self.loader.from_pretrained(name, output_loading_info=True, **options)
-        if report["missing_keys"]:
-            raise _headless(name)
-        return model
+            brought = PeftConfig.from_pretrained(name).modules_to_save or []
+            return load_adapter(load_model(base, load, brought, num_labels=self.adapter_labels, **options), name)
+        try:
+            return load_model(name, load, **options)
+        except InputError as error:
+            if re.search(r"lacks `(score|classifier)\.", str(error)):
+                raise InputError(f"{_headless(name)} {error}") from error
+            raise
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

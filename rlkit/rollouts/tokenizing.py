@@ -16,6 +16,7 @@ from transformers.utils.chat_template_utils import encode_marked_chat, mark_cont
 from trl.chat_template_utils import get_training_chat_template, is_chat_template_prefix_preserving
 from trl.data_utils import prepare_multimodal_messages
 
+from rlkit.data.table import without_nulls
 from rlkit.errors import InputError
 from rlkit.policy.batch import Ids
 from rlkit.rewards.text import Text
@@ -55,9 +56,20 @@ class ChatTokenizer:
         """Equal prompts that follow each other share one array."""
         arrays = []
         for prompt, copies in groupby(prompts):
+            self._check_shows_schemas(prompt)
             ids = self._encode_text(prompt) if isinstance(prompt, str) else self._encode_chat(prompt)
             arrays += [np.array(ids, np.int32)] * len(list(copies))
         return arrays
+
+    def _check_shows_schemas(self, prompt: Text) -> None:
+        names = [tool_name(tool) for tool in self.tools if isinstance(tool, dict)]
+        text = self.render(prompt) if names and not isinstance(prompt, str) else str(prompt) if names else ""
+        for name in (name for name in names if name not in text and json.dumps(name) not in text):
+            cause = "is bare text" if isinstance(prompt, str) else "goes through a chat template that shows no tools"
+            raise InputError(
+                f"A row's `tools` has `{name}`, which the model would never see: its prompt {cause}. Use chat prompts "
+                "and a template with tools, describe the tools in the prompt, or give the column another name."
+            )
 
     def _encode_text(self, text: str) -> list[int]:
         if isinstance(self.processor, ProcessorMixin):  # whose first argument is images
@@ -71,13 +83,6 @@ class ChatTokenizer:
         contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
         if any(part["type"] == "image" for content in contents for part in content):
             raise InputError("Prompts with images are not supported. Give text prompts.")
-        if names := [tool_name(tool) for tool in self.tools if isinstance(tool, dict)]:
-            text = self.render(messages)
-            for name in (name for name in names if name not in text and json.dumps(name) not in text):
-                raise InputError(
-                    f"A row's `tools` has `{name}`, and this model's chat template does not show tools. Use a model "
-                    "whose template does, describe them in the prompt, or give the column another name."
-                )
         chat = self._for_processor(messages)
         return self.apply_template([chat], tokenize=True, return_dict=True, return_tensors=None)["input_ids"][0]
 
@@ -128,16 +133,12 @@ def tool_name(tool: Tool) -> str:
 
 def schemas_in(cell: Any) -> list[dict[str, Any]]:
     """A list of JSON schemas, or that list as JSON text. Anything else is an ordinary column, and gives none."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
+    if isinstance(cell, list):  # a `Dataset` gives each schema the parameters of all the others, as nulls
+        cell = without_nulls(cell)
+    elif isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError):
             cell = json.loads(cell)
-    cell = _without_gaps(cell) if isinstance(cell, list) else []
+    if not isinstance(cell, list):
+        return []
     functions = [item.get("function", item) if isinstance(item, dict) else None for item in cell]
     return cell if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
-
-
-def _without_gaps(value: Any) -> Any:
-    """A `Dataset` gives each dict the keys of all the others in its column, with the value None."""
-    if isinstance(value, dict):
-        return {key: _without_gaps(item) for key, item in value.items() if item is not None or key == "default"}
-    return [_without_gaps(item) for item in value] if isinstance(value, list) else value

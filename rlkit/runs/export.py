@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl import get_quantization_config
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
-from trl.trainer.utils import create_model_from_path
 
 from rlkit.errors import InputError, RunError
 from rlkit.ownership import CARD, Ledger
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.loading import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
+from rlkit.policy.weights import load_model
 from rlkit.rollouts.rewards import as_list
 from rlkit.runs.card import model_card
 from rlkit.runs.folder import RunFolder
@@ -73,13 +73,13 @@ def export(source: Path, folder: Path, dtype: str) -> Exported:
 
     with ledger.drafting("export", WEIGHTS) as draft:
         tokenizer = _saved_tokenizer(weights, recipe)
-        _stop_as_in_training(model, tokenizer, recipe)
+        _stop_as_in_training(model, tokenizer, recipe, RunFolder(run).facts().get("chat_prompts", True))
         model.to(getattr(torch, dtype)).save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         (draft / CARD).write_text(model_card(RunFolder(run), weights, folder.resolve().name), encoding="utf-8")
         del model, trained
         gc.collect()
-        again = create_model_from_path(str(draft), **_options(recipe))
+        again = load_model(str(draft), **_options(recipe))
         if (gap := _gap(_logits(again), expected)) > allowed and dtype == "float32":
             raise RunError(f"The saved model's logits are off by {gap:.2g}, so nothing was exported.")
     return Exported(weights, gap, *survival)
@@ -94,12 +94,13 @@ def _load(name: str, recipe: Recipe) -> Any:
     start = recipe.model.model_name_or_path
     is_adapter = bool(adapter_base(name))
     if not is_adapter and name != start:
-        return create_model_from_path(name, **_options(recipe)).eval()
+        return load_model(name, **_options(recipe)).eval()
     options = recipe.args.load_options | _options(recipe) | {"revision": recipe.model.model_revision}
-    options["dtype"] = (recipe.args.model_init_kwargs or {}).get("dtype", recipe.model.dtype)
+    if recipe.has_adapter:  # a model that trains whole starts in float32, whatever `dtype` says
+        options["dtype"] = (recipe.args.model_init_kwargs or {}).get("dtype", recipe.model.dtype)
     if quantization := get_quantization_config(recipe.model):
         options |= {"quantization_config": quantization, "device_map": "cpu"}
-    base = create_model_from_path(adapter_base(start) or start, **options)
+    base = load_model(adapter_base(start) or start, **options)
     if getattr(base, "is_quantized", False):
         keep_quantized_layers_trainable(base)
         base = base.dequantize(torch.float32)
@@ -147,9 +148,9 @@ def _saved_tokenizer(weights: Path, recipe: Recipe) -> Any:
     return read_tokenizer(recipe)
 
 
-def _stop_as_in_training(model: PreTrainedModel, tokenizer: Any, recipe: Recipe) -> None:
+def _stop_as_in_training(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, on_chats: bool) -> None:
     known = as_list(model.generation_config.eos_token_id)
-    of_template = tokenizer.chat_template and get_chat_template_end_of_turn_token_id(tokenizer)
+    of_template = on_chats and tokenizer.chat_template and get_chat_template_end_of_turn_token_id(tokenizer)
     stops = [*known, tokenizer.eos_token_id, of_template or None, *(recipe.args.stop_token_id or [])]
     model.generation_config.update(
         eos_token_id=[id_ for id_ in dict.fromkeys(stops) if id_ is not None], use_cache=True

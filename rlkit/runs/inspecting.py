@@ -29,7 +29,8 @@ def inspector(prepared: Prepared, weights: Path | None = None, with_reference: b
 
     args = copy(recipe.args)
     args.output_dir, args.report_to, args.push_to_hub = tempfile.gettempdir(), [], False
-    args.log_completions, args.eval_strategy = False, "no"
+    args.log_completions, args.log_completions_hub_repo = False, None
+    args.eval_strategy, args.load_best_model_at_end, args.lr_scheduler_type = "no", False, "constant"
     args.beta = args.beta or float(with_reference)
     trainer = build_trainer(replace(prepared, recipe=replace(recipe, args=args)))
     if weights:

@@ -1,9 +1,7 @@
 """Check a recipe's models, data and rewards before any weights load, and then build its trainer."""
 
-import json
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -14,7 +12,7 @@ from typing import Any
 from huggingface_hub import get_token
 from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
-from trl import get_peft_config, get_quantization_config
+from trl import get_quantization_config
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.validation import check_choice
@@ -122,7 +120,7 @@ def first_prompts(prepared: Prepared, count: int) -> list[list[int]]:
     args, rows = prepared.recipe.args, prepared.prompts.train.take(min(count, len(prepared.prompts.train)))
     chat = ChatTokenizer(prepared.tokenizer, reveal(args.chat_template_kwargs or {}))
     if not prepared.environments:
-        return [_with_tools(chat, row.get("tools")).encode([row["prompt"]])[0].tolist() for row in rows]
+        return [chat.for_row(row).encode([row["prompt"]])[0].tolist() for row in rows]
     prompts = [Prompt(index, index, row) for index, row in enumerate(rows)]
     return [e.prompt_ids.tolist() for e in begin_episodes(prompts, prepared.environments, chat, args, held_out=False)]
 
@@ -139,8 +137,8 @@ def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, enviro
         with located(recipe.name, recipe.places):
             check_tools(environments.all_tools, chat.processor, is_chat=data.use_chat_template is not False)
         chat, data = replace(chat, tools=environments.all_tools), replace(data, use_chat_template=True)
-    by_default = bool(chat.processor.chat_template) if data.allows("bare_text") else use.chat_model
-    blank = blank_prompt(by_default if data.use_chat_template is None else data.use_chat_template, data.system_prompt)
+    as_chat = chat.processor.chat_template if data.use_chat_template is None else data.use_chat_template
+    blank = blank_prompt(bool(as_chat), data.system_prompt)
     if not data.task and not data.dataset_name:
         with located(recipe.name, recipe.places):
             return blank_prompts(data, blank)
@@ -152,15 +150,6 @@ def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, enviro
         blank if environments and environments.kinds else None,
         use,
     )
-
-
-def _with_tools(chat: ChatTokenizer, cell: Any) -> ChatTokenizer:
-    """With the schemas in a row's `tools` column."""
-    if isinstance(cell, str):
-        with suppress(ValueError):
-            cell = json.loads(cell)
-    has_schemas = isinstance(cell, list) and all(isinstance(tool, dict) for tool in cell)
-    return replace(chat, tools=[*chat.tools, *cell]) if has_schemas else chat
 
 
 def _too_long(prompts: list[Text], tools: list[Any], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
@@ -189,7 +178,7 @@ def _rendered(prompts: list[Any], tools: list[Any], chat: ChatTokenizer, recipe:
     texts = []
     with located(recipe.name, {}):
         for (_, cell), batch in groupby(zip(prompts, tools, strict=True), lambda row: (row[0][-1]["role"], row[1])):
-            texts += _with_tools(chat, cell).apply_template([messages for messages, _ in batch], tokenize=False)
+            texts += chat.for_row({"tools": cell}).apply_template([messages for messages, _ in batch], tokenize=False)
     return texts
 
 
@@ -267,7 +256,7 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
         processing_class=prepared.tokenizer,
         callbacks=callbacks,
         quantization_config=get_quantization_config(model),
-        peft_config=get_peft_config(model),
+        peft_config=models.new_adapter(prepared.config, recipe),
         rollout_func=prepared.rollout_func,
         environment_factory=prepared.environments,
         step_reward_funcs=prepared.step_rewards,

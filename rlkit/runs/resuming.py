@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -48,12 +48,6 @@ def load_to_resume(source: str, layers: Sequence[Layer], processes: int = 1) -> 
     recipe = load_recipe(source, layers, processes, defaults := defaults_of(folder))
     recipe.notes += notes_on(defaults, recipe, folder.path)
     return recipe
-
-
-def with_stored_data(recipe: Recipe) -> Recipe:
-    kept = defaults_of(RunFolder(Path(recipe.args.output_dir)))
-    kept = {key: value for key, value in kept.items() if key in READING_KEYS and key not in recipe.given}
-    return replace(recipe, data=replace(recipe.data, **kept), settings=recipe.settings | kept)
 
 
 def defaults_of(folder: RunFolder) -> dict[str, Any]:

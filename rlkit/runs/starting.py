@@ -14,6 +14,7 @@ from rlkit.config.launch import zero_stage
 from rlkit.errors import InputError
 from rlkit.files import FORMAT_VERSION, checkpoints_in
 from rlkit.ownership import CARD
+from rlkit.rollouts.prompts import is_chat
 from rlkit.rollouts.rewards import as_list
 from rlkit.runs.folder import RunFolder, last_code
 from rlkit.runs.identity import code_fingerprints, source_facts
@@ -67,7 +68,11 @@ def begin(
     checkpoint = _checkpoint(folder, trainer, found)
     step = checkpoints.step_of(checkpoint) if checkpoint else 0
     facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **_machine(trainer)}
-    facts |= data | {"source_fingerprints": sources, "format_version": FORMAT_VERSION}
+    facts |= data | {
+        "chat_prompts": is_chat(trainer.train_dataset),
+        "source_fingerprints": sources,
+        "format_version": FORMAT_VERSION,
+    }
     folder.forget_failure()
 
     if found.holds_run:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from rlkit.policy.loading import keep_quantized_layers_trainable
 from tests.kit.commands import rlkit, write_recipe
-from tests.kit.models import save_tiny, weights
+from tests.kit.models import save_tiny, tokenizer, weights
 
 IDS = torch.arange(4, 40)[None]
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}
@@ -119,3 +119,11 @@ def test_an_export_never_replaces_what_a_run_stands_on_and_needs_no_more_than_it
     assert rlkit("export", tmp_path / "run", tmp_path / "alone", "--dtype", "bfloat16") == 0
     assert rlkit("export", tmp_path / "next" / "run", tmp_path / "orphan") != 0
     assert "Put it back" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("as_chat", "stops"), [(None, [2]), (True, [2, 3])])
+def test_the_templates_end_of_turn_is_a_stop_token_only_after_training_on_chats(tmp_path, as_chat, stops):
+    words = tokenizer(chat="{% for m in messages %}{{ m.content }}<unk>{% endfor %}")
+    recipe = write_recipe(tmp_path, save_tiny(tmp_path / "base", words=words), use_chat_template=as_chat, use_peft=True)
+    assert [rlkit("train", recipe), rlkit("export", tmp_path / "run", tmp_path / "merged")] == [0, 0]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").generation_config.eos_token_id == stops

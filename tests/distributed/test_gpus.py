@@ -23,7 +23,7 @@ def test_each_config(tmp_path, config):
         layouts.launch(folder, config, PROCESSES[config], bf16=bf16, **({"optim": "adamw_torch"} if offload else {}))
     for name in layouts.CASES:
         assert offload or max(layouts.errors(folders[False], name)) < TOLERANCE, name
-        # Weights that are saved in bfloat16 lose much of so small an update, so there the gradient is compared.
+        # A pass in bfloat16 is too coarse for the float64 loop's tolerance, so there the gradient is compared.
         exact, rounded = (json.loads((folder / name / "facts.json").read_text()) for folder in folders.values())
         assert rounded["gradient"] == pytest.approx(exact["gradient"], rel=0.05), name
     run = folders[True] / "sampled_ppo" / "run"

@@ -169,5 +169,5 @@ def test_a_rows_own_tools_are_in_its_prompt_and_rewards_get_their_calls(tmp_path
         assert words.decode(group.trajectories[0].prompt_ids) == expected
     assert got[0][0]["tool_calls"] == [SQUARE]
 
-    with pytest.raises(InputError, match="`square`, and this model's chat template does not show tools"):
+    with pytest.raises(InputError, match="`square`, which the model would never see"):
         first_groups(reciting_trainer(tmp_path, monkeypatch, "smollm2", [turn], **options))
