@@ -80,14 +80,13 @@ class Caller:
         try:
             try:
                 self._plain = call, current_thread()
-                value = call()
+                result: Result = call(), None
             finally:
                 self._plain = None
         except FAILURES as error:
-            value, failure = None, error
-        else:
-            failure = None
-        return (None, CallTimeout()) if self._watchdog.ended is call else (value, failure)
+            result = None, error
+        # The function may have caught the timeout, and returned as if nothing had happened.
+        return (None, CallTimeout()) if self._watchdog.ended is call else result
 
     async def _finished(self, waiting: list[_Waiting]) -> list[tuple[_Waiting, Result]]:
         for call in waiting:

@@ -9,7 +9,7 @@ from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 from rlkit.errors import InputError
 from rlkit.rollouts.tokenizing import TURN, ChatTokenizer, Message
 
-QUESTION = {"role": "user", "content": "?"}
+QUESTION: Message = {"role": "user", "content": "?"}
 ANSWER = "rlkitanswerrlkit"
 
 
@@ -69,7 +69,8 @@ class Seams:
         return head[: end + 1] if end + 1 < len(head) and head[end] in self._added else []
 
     def _after_reply(self, observation: str) -> str:
-        messages = [QUESTION, {"role": "assistant", "content": TURN}, {"role": "user", "content": observation}]
+        reply: Message = {"role": "assistant", "content": TURN}
+        messages = [QUESTION, reply, {"role": "user", "content": observation}]
         if self._needs_parts:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         _, found, rest = self.chat.render(messages).partition(TURN)
