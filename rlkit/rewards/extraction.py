@@ -38,14 +38,19 @@ _FORMULA = (
     rf"(?<![A-Za-z_])(?:(?<![\d)-]){CURRENCY}?-)?{_TERM}"
     rf"(?: ?(?:[-+*/x\u00d7·⋅÷:]|\*\*|\\times|\\cdot|\\div) ?{_TERM})*+"
 )
-_LARGER = r"(?:h(?:ou)?rs?|h|min(?:ute)?s?|days?|weeks?|years?|feet|foot|ft|pounds?|lbs?|dollars|[mb]illion)"
-_SMALLER = r"(?:min(?:ute)?s?|sec(?:ond)?s?|hours?|days?|months?|inch(?:es)?|ounces?|oz|cents|thousand|hundred)\b"
+_LARGER = r"(?:h(?:ou)?rs?|h|min(?:ute)?s?|days?|weeks?|years?|feet|foot|ft|pounds?|lbs?|k?m|kg|dollars|[mb]illion)"
+_SMALLER = r"(?:min(?:ute)?s?|sec(?:ond)?s?|hours?|days?|months?|inch(?:es)?|ounces?|oz|c?m|g|cents|thousand|hundred)\b"
 # As in `2 hours 30 minutes`, of which neither number is the answer.
 MIXED_UNITS = rf"(?<![\d.])(?:\d++ ?{_LARGER},? (?:and )?){{1,3}}\d++(?= ?{_SMALLER})"
+MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*+\.?"
 # A version, a date or a name such as `B12`, of which no part is an answer either.
-CODE = r"(?<![\w.\\])(?:\d++(?:\.\d++){2,}+|\d\d?/\d\d?/\d{2,4}|[A-Z][A-Za-z]*+-?\d++)"
+CODE = (
+    r"(?<![\w.\\])(?:\d++(?:\.\d++){2,}+|[A-Z][A-Za-z]*+-?\d++"
+    rf"|\d\d?/\d\d?/\d{{2,4}}|\d\d?(?:st|nd|rd|th)? {MONTH},? \d{{4}})"
+)
 _VALUE = re.compile(
-    rf"(?P<denied>\bnot )?(?:(?P<maths>{_MATHS})|{MIXED_UNITS}|{CODE}|{_FORMULA}(?:(?<=:\d\d) ?(?i:[ap]\.?m)\b)?)"
+    r"(?P<denied>\b(?:not|(?:more|less|fewer|greater|other) than) )?"
+    rf"(?:(?P<maths>{_MATHS})|{MIXED_UNITS}|{CODE}|{_FORMULA}(?:(?<=:\d\d) ?(?i:[ap]\.?m)\b)?)"
 )
 _FOLLOWING = re.compile(
     r" ?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[ap]\.m\.|[^\W\d_]{1,30}+|[€£¥₹¢°])"

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from rlkit.rewards.compound import CLOCK
-from rlkit.rewards.extraction import DOUBT, MIXED_UNITS, normalize
+from rlkit.rewards.extraction import DOUBT, MIXED_UNITS, MONTH, normalize
 from rlkit.rewards.marks import marked_answers
 from rlkit.rewards.numerals import CURRENCY, read_number
 from rlkit.rewards.units import split_unit
@@ -20,10 +20,10 @@ _DIGIT_BOXES = re.compile(r"(?:\\boxed\{\d\}){2,}+")
 _LOOKALIKES = str.maketrans("\u2010\u2011\u2012\u2013\u2212\u2018\u2019“”。", "-----''\"\".")
 _WRAPPED = re.compile(r"""\$([^$]++)\$|\*\*(.+)\*\*|"([^"]++)"|'([^']++)'|`([^`]++)`""")
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*+\.?"
-_DAY = re.compile(rf"\d\d?(?:st|nd|rd|th)? (?:of )?{_MONTH}")
+_DAY = re.compile(rf"\d\d?(?:st|nd|rd|th)? (?:of )?{MONTH}")
 _DIGIT_GROUPS = re.compile(rf"(?=.*?\d(?:\)? ?- ?{CURRENCY}?\d|\)? \d|([./])\d++\1\d))(?:[\d ().+/:TZ%-]|{CURRENCY})++")
-_ZERO_PADDED = re.compile(r"0\d{3,}+|0\d/\d++|\d++/0\d")
+# Some competitions write every answer with three digits, so `073` stays a number.
+_ZERO_PADDED = re.compile(r"00\d|0\d{3,}+|0\d/\d++|\d++/0\d")
 _CODE = re.compile(
     r"(?=.*?(?:[A-Za-z]\d|\d[A-Z]{2}|[A-Z][A-Z]-\d|[A-Z]-\d\d|[A-Za-z]{2}_\w|\d_\d{3}))[\w.#:/-]++"
     r"|[A-Za-z]{1,2}[-+#]++|[A-Za-z]{2}-[A-Za-z]{2}|(?!x?y?z?$)(?=..)[A-Za-z]++(?: [A-Za-z]++)*+"
