@@ -20,6 +20,7 @@ from rlkit.rewards.extraction import (
 )
 from rlkit.rewards.labels import as_label, gives_label, has_digit_boxes, is_text, joined_digit_boxes
 from rlkit.rewards.numerals import DECIMAL, read_number, same_number
+from rlkit.rewards.symbols import GREEK
 from rlkit.rewards.text import Text, text_of, whole_turns, without_thinking
 from rlkit.rewards.units import Unit, read_unit, split_unit, units_agree
 
@@ -31,11 +32,10 @@ _WORDS = re.compile(r"[^\W\d_]{2,}+(?:[ '-][^\W\d_]++)*+")
 _BASED = re.compile(r"(?<![\w.\\])\(?(?:(\d[\d.]*+)\)?_\{?(\d++)|([\dA-F]{2,}+)\)?_\{?(1[1-6]))\}?")
 _PREFIXED = re.compile(r"\b0(?:b[01]|o[0-7]|x[\dA-Fa-f])")
 _INEQUALITY = re.compile(r"[<>]|\\[lg](?:eq?|t)\b")
-_GREEK = "(?i:gamma|delta|theta|lambda|sigma|phi|psi|omega|xi)"
 # The group is a letter that names a variable. Text, other commands and e-notation are passed over.
 _VARIABLE = re.compile(
     rf"\\(?:text[a-z]*+|mathrm|mathbb|begin|end) *+\{{[^{{}}]{{2,}}+\}}|\\mathbb\{{.\}}|\dE[-+]?\d"
-    rf"|(\\{_GREEK}(?![A-Za-z])|[A-Za-z\u0391-\u03c9])|\\[A-Za-z]++"
+    rf"|(\\(?i:{'|'.join(GREEK.values())})(?![A-Za-z])|[A-Za-z])|\\[A-Za-z]++"
 )
 # What tables write in an empty cell, or a JSON object.
 _NO_GOLD = re.compile(r"\s*+(?:n/a|nan|\{\s*+[\"'].*\})\s*+", re.IGNORECASE | re.DOTALL)

@@ -54,7 +54,7 @@ _VALUE = re.compile(
 )
 _FOLLOWING = re.compile(
     r" ?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[ap]\.m\.|[^\W\d_]{1,30}+|[€£¥₹¢°])"
-    r"(?:[ /]?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[^\W\d_]{1,30}+)|\^\{?-?\d\}?){0,5}+"
+    r"(?:[ /-]?(?:\\(?:text|mathrm)\{[^{}]{1,40}+\}|[^\W\d_]{1,30}+)|\^\{?-?\d\}?){0,5}+"
 )
 
 DOUBT = r"(?:or(?! (?:more|less|fewer|so)\b)|maybe|perhaps|possibly|alternatively|(?:could|might) (?:also )?be)"

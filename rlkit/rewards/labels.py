@@ -30,6 +30,7 @@ _CODE = re.compile(
 )
 _ALGEBRA = re.compile(r"[\\^={}]|[\w)] ?[+*<>] ?[\w(]|(?<![A-Za-z])(?:sqrt|sin|cos|tan|ln|log|exp) ?(?:[(\d]|[a-z]\b)")
 _WORD = re.compile(r"(?<![^\W_])(?!(?:and|inf)\b)[^\W\d_]{3}|[^\W\d_\x00-\u03ff]|[A-Za-z]{2}(?<!pi)(?<!or)(?<!nd) \d")
+_GREEK_WORD = re.compile("[\u0386-\u03ce]{3}")
 _SENTENCE = re.compile(
     r"(?i)^(?:about|approximately|around|roughly|exactly) |\b(?:is|are|was|were|has|have|equals|makes|gives)\b"
     r"|(?: \S++){2}(?<=\.)$|(?: \S++){6}"
@@ -82,6 +83,8 @@ def is_text(gold: str) -> bool:
     if _DIGIT_GROUPS.fullmatch(value) or (_TEXT_COMMAND.fullmatch(gold.strip()) and not _is_letter(label)):
         return True
     is_list = re.search(r"\}, ?\\text", gold)
+    if _GREEK_WORD.search(label):
+        return True
     if is_list or _ALGEBRA.search(normalize(_unescaped(gold))) or (unit and not _WORD.search(value)):
         return False
     if re.search(r"\d", label) and (_SENTENCE.search(gold.strip()) or re.match(r"[-$\d][^,]*+, ?[-$\d]", label)):

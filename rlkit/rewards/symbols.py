@@ -3,8 +3,13 @@
 import re
 import unicodedata
 
+# The letters whose capital is no Latin one.
+GREEK = {"\u03b3": "gamma", "δ": "delta", "θ": "theta", "λ": "lambda", "ξ": "xi", "π": "pi", "\u03c3": "sigma"}
+GREEK |= {"φ": "phi", "ψ": "psi", "ω": "omega"}
 _COMMANDS = {
-    **{"π": "pi", "∞": "infty", "≤": "le", "≥": "ge", "≠": "neq", "÷": "div", "∈": "in", "∅": "emptyset"},
+    **GREEK,
+    **{letter.upper(): name.capitalize() for letter, name in GREEK.items()},
+    **{"∞": "infty", "≤": "le", "≥": "ge", "≠": "neq", "÷": "div", "∈": "in", "∅": "emptyset"},
     **{"\u222a": "cup", "∩": "cap", "⟨": "langle", "⟩": "rangle"},
     **{"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil"},
 }

@@ -28,13 +28,13 @@ _PERIODS = {"day", "week", "month", "year"}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore": 10**7, "bn": 10**9}
 _SCALES |= {f"{stem}illion": 1000**power for power, stem in enumerate(["m", "b", "tr", "quadr"], start=2)}
 _SCALES |= {"millón": 10**6, "millone": 10**6, "millionen": 10**6, "milliard": 10**9}
-_SCALES |= {"milliarden": 10**9, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
+_SCALES |= {"mio": 10**6, "milliarden": 10**9, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 _RESPELLED = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox) *+\{([^{}]*+)\}", r" \1"),
         (r"\\mu *+", "μ"),
-        (r"\\Omega", "Ω"),
+        (r"\\Omega ?", "Ω"),
         (r"(?i)(?<![a-z])([ap])\.? ?m\b\.?", r"\1m"),
         (r"\b([AB])\.([DC])\b\.?", r"\1\2"),
         (r"(?:°|degrees?) *+C\b|(?:(?:°|degrees?) *+)?\b(?i:celsius|centigrade)", " degree celsius"),
@@ -60,7 +60,7 @@ _FILLERS = re.compile(
 )
 # After these the number is a different one.
 _ALTERED = re.compile(
-    r"\band (?:a|one|two|three) (?:half|third|quarter)|\bbelow zero|^ *+(?:half|halves|mil)\b"
+    r"\band (?:a|one|two|three) (?:half|third|quarter)|\bbelow zero|^ *+(?:half$|halves|mil\b)"
     r"|^ *+(?:(?:third|fourth|fifth|eighth|tenth|hundredth|thousandth)(?:s|$)|squared|cubed|factorial)"
 )
 
@@ -68,7 +68,7 @@ _ALTERED = re.compile(
 class Unit(NamedTuple):
     scale: int
     powers: dict[str, int]  # of the units that have several spellings: m/s is {"m": 1, "s": -1}
-    words: frozenset[str]  # all others, in the singular
+    words: frozenset[str]  # the stems of all others
     altered: str
 
 
@@ -111,7 +111,7 @@ def read_unit(text: str) -> Unit:
         elif _FILLERS.fullmatch(word):
             break
         else:
-            words.add(_singular(word) + exponent)
+            words.add(_singular(word).rstrip("eiy") + exponent)
     altered = _ALTERED.search(text.casefold())
     return Unit(scale, dict(powers), frozenset(words), altered[0].strip() if altered else "")
 

@@ -8,7 +8,7 @@ import pytest
 from rlkit.errors import InputError, RewardError
 from rlkit.rollouts import rewards
 from rlkit.rollouts.metrics import is_right
-from tests.kit.commands import rlkit, write_recipe
+from tests.kit.commands import command, rlkit, run, write_recipe
 from tests.kit.models import tiny
 from tests.kit.scripted import logged, make_trainer, numbered
 
@@ -89,8 +89,21 @@ def test_one_scored_row_keeps_a_run_going_also_after_a_resume(tmp_path, nothing)
         assert trainer.state.global_step == 5
 
 
-@pytest.mark.parametrize("command", ["check", "train"])
-def test_golds_that_cannot_be_scored_are_refused_before_training(tmp_path, tiny_llama, capsys, command):
+@pytest.mark.parametrize("verb", ["check", "train"])
+def test_golds_that_cannot_be_scored_are_refused_before_training(tmp_path, tiny_llama, capsys, verb):
     recipe = write_recipe(tmp_path, tiny_llama, reward_funcs=["accuracy"])
     (tmp_path / "train.jsonl").write_text("".join(f'{{"prompt": "a{n}", "solution": "???"}}\n' for n in range(16)))
-    assert rlkit(command, recipe) == 2 and "cannot read 16 of the 16" in capsys.readouterr().err
+    assert rlkit(verb, recipe) == 2 and "cannot read 16 of the 16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("scoring_rank", "fails"), [("1", False), ("none", True)])
+def test_two_processes_stop_together_and_only_if_neither_has_a_score(tmp_path, tiny_llama, scoring_rank, fails):
+    code = f"""
+import os
+def partial(completions, **_):
+    return [len(text) if os.environ["RANK"] == {scoring_rank!r} else float("nan") for text in completions]
+"""
+    settings = {"reward_funcs": ["mine.py:partial"], "max_steps": 5, "eval_dataset_name": None}
+    recipe = write_recipe(tmp_path, tiny_llama, code, per_device_train_batch_size=8, **settings)
+    done = run(command("train", recipe, "--use_cpu", config="two_cpus"), check=False)
+    assert (bool(done.returncode), "nothing to learn from" in done.stdout) == (fails, fails)
