@@ -28,7 +28,7 @@ SHARED = [
     "unrecorded",
 ]
 ORDER = "objective policy rewards data config rollouts update trainers monitors runs compare diagnostics cli".split()
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def imports(path):
@@ -51,7 +51,7 @@ def test_imports_point_up_the_list(package):
 
 def test_the_public_names():
     assert sorted(rlkit.__all__) == ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "TextEnvironment"]
-    assert sorted(rlkit.rewards.__all__) == ["accuracy", "arithmetic_steps", "format", "tag_count"]
+    assert sorted(rlkit.rewards.__all__) == "accuracy arithmetic_steps exact_match format json_match tag_count".split()
 
 
 def test_the_page_of_keys_is_up_to_date_and_has_every_key_that_is_not_trls():

@@ -225,6 +225,10 @@ def check_combinations(config: "GRPOConfig") -> None:
             "compared with the trainer's. Sample without those, or set `vllm_importance_sampling_correction: false`.",
         ),
         (
+            config.vllm_structured_outputs_regex and not config.use_vllm,
+            "`vllm_structured_outputs_regex` needs `use_vllm`: rlkit's own sampler cannot follow it. Leave it out.",
+        ),
+        (
             config.use_vllm and config.rollout_dtype,
             "`rollout_dtype` is for rlkit's own sampler, and `use_vllm` replaces that. Leave one of them out.",
         ),

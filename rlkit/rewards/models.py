@@ -23,7 +23,7 @@ from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.batch import padded
 from rlkit.policy.sharding import gathered, unsharded_loading
 from rlkit.policy.weights import load_adapter, load_model
-from rlkit.rewards.text import text_of
+from rlkit.rewards.text import content_text, text_of
 
 LogMetric = Callable[[str, float], None]
 
@@ -166,7 +166,8 @@ class RewardModel(_Frozen):
             return self._fit(self._encode(prompt + completion))
         if self.tokenizer.chat_template is None:
             return self._fit(self._encode(f"{text_of(prompt)}\n{text_of(completion)}"))
-        chat = self.tokenizer.apply_chat_template(prompt + completion, tokenize=False)
+        turns = [message | {"content": content_text(message["content"])} for message in completion]  # a tool's list
+        chat = self.tokenizer.apply_chat_template(prompt + turns, tokenize=False)
         return self._fit(self._encode(chat), framed=False)
 
 

@@ -48,6 +48,7 @@ SCORING = {
     "total_episodes": None,
     "deepspeed": None,
     "use_vllm": False,
+    "vllm_structured_outputs_regex": None,
     # These follow this machine, not the one that trained.
     "use_cpu": None,
     "bf16": None,
