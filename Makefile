@@ -32,7 +32,7 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python -c 'from rlkit.cli.keys import page; print(page(), end="")' > docs/keys.md
+	$(BIN)/python -c 'from rlkit.cli.keys_command import page; print(page(), end="")' > docs/keys.md
 
 gpu-check: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check

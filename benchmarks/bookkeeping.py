@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rlkit.terminal import show_table
+from rlkit.common.terminal import show_table
 
 WORKLOADS = ("grpo", "ppo", "refill", "steps")
 # Processes, prompts and tokens a completion. A group has 16 completions, so the usual size is 8.4 million tokens.

@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PrinterCallback
 
 import rlkit
+from rlkit.common.world import all_gather
 from rlkit.policy.batch import PackedBatch
 from rlkit.policy.head import Scores
-from rlkit.policy.sampling import Request, Sample
-from rlkit.policy.scoring import Scorer
-from rlkit.processes import all_gather
+from rlkit.policy.scorer import Scorer
+from rlkit.policy.token_choice import Request, Sample
 
 GROUP, MICRO_BATCH, STEP_LENGTH = 16, 8, 32
 TOKENIZER = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -9,9 +9,9 @@ from statistics import median
 import torch
 from safetensors.torch import save_file
 
-from rlkit import checkpoints
-from rlkit.ownership import Ledger
-from rlkit.terminal import show_table
+from rlkit.common.terminal import show_table
+from rlkit.store import checkpoints
+from rlkit.store.ledger import Ledger
 
 REPEATS = 3
 

@@ -17,8 +17,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
 
 FORMATS = ("csv", "jsonl", "json", "parquet")
 

@@ -8,8 +8,8 @@ from datasets import Dataset
 
 import rlkit
 from benchmarks.workloads import TINY, random_model, word_tokenizer
+from rlkit.common.terminal import show_table
 from rlkit.rollouts.types import trajectories_of
-from rlkit.terminal import show_table
 
 EPISODES, GROUP, TURNS = 64, 8, 4
 

@@ -16,13 +16,13 @@ from transformers import PrinterCallback
 
 from benchmarks.speed import compare, measure
 from benchmarks.workloads import QWEN, TINY, ragged, random_model, save_random_model, word_tokenizer
+from rlkit.common.terminal import say, show_table
+from rlkit.common.yaml_file import layer_of
 from rlkit.diagnostics.costs import memory
 from rlkit.diagnostics.planner import describe_job
-from rlkit.policy.decoding import Decoder
-from rlkit.policy.sampling import Key, Request
-from rlkit.runs.recipe import load_recipe
-from rlkit.runs.yaml_file import layer_of
-from rlkit.terminal import say, show_table
+from rlkit.policy.decoder import Decoder
+from rlkit.policy.token_choice import Key, Request
+from rlkit.recipe.recipe import load_recipe
 from tests.kit import oracle
 from tests.kit.models import relative_error, weights, with_lora
 from tests.kit.scripted import Script, make_trainer

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rlkit.terminal import show_table
+from rlkit.common.terminal import show_table
 
 WHOLE = "--use_peft=false --zero_variance=keep --num_generations=4 --per_device_train_batch_size=16".split()
 # Each computes every row up to its length limit, as the planner assumes. The number is the prompts' length in tokens.

@@ -4,10 +4,10 @@ import argparse
 import time
 from pathlib import Path
 
-from rlkit.monitors.alarms import new_alarms
-from rlkit.monitors.history import History
-from rlkit.runs.folder import RunFolder
-from rlkit.terminal import show_table
+from rlkit.common.terminal import show_table
+from rlkit.jobs.alarms import new_alarms
+from rlkit.jobs.history import History
+from rlkit.store.run_folder import RunFolder
 
 
 def replay(path: Path) -> list[str]:

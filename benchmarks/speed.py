@@ -13,10 +13,10 @@ from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.workloads import SMOL, TINY, WORKLOADS, save_random_model
+from rlkit.common.errors import InputError
+from rlkit.common.terminal import say, show_table
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
-from rlkit.terminal import say, show_table
 
 ROWS = {
     "sampling": "sampling, s",

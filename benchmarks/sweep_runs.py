@@ -11,7 +11,7 @@ from statistics import fmean
 
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from rlkit.runs.folder import RunFolder
+from rlkit.store.run_folder import RunFolder
 
 RUNS = 6
 MODEL = "distilbert/distilgpt2"

@@ -7,17 +7,17 @@ if TYPE_CHECKING:
     from rlkit.config.grpo import GRPOConfig
     from rlkit.config.ppo import PPOConfig
     from rlkit.rollouts.environments import TextEnvironment
-    from rlkit.trainers.grpo import GRPOTrainer
-    from rlkit.trainers.ppo import PPOTrainer
+    from rlkit.trainers.grpo_trainer import GRPOTrainer
+    from rlkit.trainers.ppo_trainer import PPOTrainer
 
 __all__ = ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "TextEnvironment"]
 
 # Loaded on first use, so that `rlkit --help` does not wait for torch.
 _MODULES = {
     "GRPOConfig": "config.grpo",
-    "GRPOTrainer": "trainers.grpo",
+    "GRPOTrainer": "trainers.grpo_trainer",
     "PPOConfig": "config.ppo",
-    "PPOTrainer": "trainers.ppo",
+    "PPOTrainer": "trainers.ppo_trainer",
     "TextEnvironment": "rollouts.environments",
 }
 

@@ -2,32 +2,23 @@
 
 import ast
 import re
+from collections import Counter
 from dataclasses import fields
+from graphlib import TopologicalSorter
 
 import pytest
 import trl
 
 import rlkit
 import rlkit.rewards
-from rlkit.cli import keys
+from rlkit.cli import keys_command as keys
 from rlkit.cli.main import main
-from rlkit.runs.keys import FIELDS
+from rlkit.recipe.key_types import FIELDS
 from tests.kit.commands import ROOT
 
-SHARED = [
-    "checkpoints",
-    "described",
-    "errors",
-    "files",
-    "imports",
-    "ownership",
-    "processes",
-    "secrets",
-    "terminal",
-    "timing",
-    "unrecorded",
-]
-ORDER = "objective policy rewards data config rollouts update trainers monitors runs compare diagnostics cli".split()
+ORDER = """common objective store usercode policy rewards data config rollouts update trainers recipe jobs compare
+    diagnostics cli""".split()
+SOURCE = sorted((ROOT / "rlkit").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -39,14 +30,51 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+def users_of(pattern):
+    """The files that import a name which matches."""
+    users = (path for path in SOURCE if any(re.fullmatch(pattern, name) for name in imports(path)))
+    return {path.relative_to(ROOT / "rlkit").as_posix() for path in users}
+
+
 @pytest.mark.parametrize("package", ORDER)
 def test_imports_point_up_the_list(package):
     names = {name for path in (ROOT / "rlkit" / package).glob("*.py") for name in imports(path)}
     used = {name.split(".")[1] for name in names if name.startswith("rlkit.")}
-    assert used and used <= {*SHARED, *ORDER[: ORDER.index(package) + 1]}
+    assert used and used <= {*ORDER[: ORDER.index(package) + 1]}
     if package == "objective":
         assert used == {"objective"}
         assert {name.split(".")[0] for name in names} <= {"rlkit", "torch", "typing", "collections", "math"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in SOURCE}
+    graph = {
+        module: {found for name in imports(path) for found in (name, name.rpartition(".")[0]) if found in files}
+        for module, path in files.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)
+
+
+def test_only_trainers_and_the_job_that_trains_make_a_trainer():
+    users = users_of(r"rlkit\.trainers\..*|(trl|transformers)\.\w*Trainer")
+    assert {name.partition("/")[0] for name in users} == {"__init__.py", "trainers", "jobs"}
+    assert not users & {"jobs/evaluate.py", "jobs/export.py"} and "jobs/train.py" in users
+
+
+def test_the_stages_know_specs_and_no_config():
+    users = users_of(r"rlkit\.config\.(?!specs).*|trl\.GRPOConfig")
+    assert users and not [name for name in users if name.startswith(("rollouts/", "update/"))]
+
+
+def test_only_the_world_makes_collective_calls():
+    collective = re.compile(r"torch\.distributed|gather_object|broadcast_object|wait_for_everyone|accelerator\.gather")
+    assert [path.name for path in SOURCE if collective.search(path.read_text())] == ["world.py"]
+
+
+def test_every_file_is_in_a_package_of_the_list_and_has_a_name_of_its_own():
+    files = [path for path in SOURCE if not path.name.startswith("__")]
+    assert {path.parent.name for path in files} == set(ORDER)
+    assert [name for name, count in Counter(path.name for path in files).items() if count > 1] == []
 
 
 def test_the_public_names():

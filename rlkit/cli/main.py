@@ -11,10 +11,10 @@ from importlib.metadata import version
 from typing import Any
 
 from rlkit.cli.parser import build_parser
-from rlkit.errors import InputError, RunError
-from rlkit.imports import importing_libraries
-from rlkit.secrets import masked
-from rlkit.terminal import is_main_process, printable
+from rlkit.common.errors import InputError, RunError
+from rlkit.common.fast_imports import importing_libraries
+from rlkit.common.secrets import masked
+from rlkit.common.terminal import is_main_process, printable
 
 # How long a process other than the main one leaves it to that one to report an error that they probably share.
 GRACE_SECONDS = 10
@@ -48,13 +48,13 @@ def _show_traceback(*error: Any) -> None:
 
 def _run(options: argparse.Namespace, extra: list[str]) -> int:
     from rlkit.cli.quiet import tidy_output
-    from rlkit.runs.overrides import parse_overrides
+    from rlkit.recipe.flags import parse_overrides
 
     options.override_words = extra
     options.overrides = parse_overrides(extra)
     with tidy_output():
         with importing_libraries():
-            command = import_module(f"rlkit.cli.{options.command}")
+            command = import_module(f"rlkit.cli.{options.command}_command")
         return command.run(options)
 
 

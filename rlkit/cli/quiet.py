@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlkit.secrets import masked
-from rlkit.terminal import note
+from rlkit.common.secrets import masked
+from rlkit.common.terminal import note
 
 
 def _note_once(message: str, shown: set[str]) -> None:

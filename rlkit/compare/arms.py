@@ -6,23 +6,23 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.pooling import REWARD_KEYS
+from rlkit.common.errors import InputError, nearest
+from rlkit.common.yaml_file import Layer, layer_of
+from rlkit.compare.pools import REWARD_KEYS
 from rlkit.compare.study import METRICS
 from rlkit.compare.sweep_file import Sweep, folder_name
-from rlkit.config.methods import Method
-from rlkit.errors import InputError, nearest
-from rlkit.files import checkpoints_in, read_json
-from rlkit.rewards.calling import name_of
-from rlkit.rollouts.rewards import checker_among
-from rlkit.runs.folder import RunFolder, is_old, last_code
-from rlkit.runs.identity import code_fingerprints, data_facts, fingerprint, source_facts
-from rlkit.runs.migrations import in_words
-from rlkit.runs.parts import PARTS, idle_keys
-from rlkit.runs.preparation import Prepared, missing_packages, prepare
-from rlkit.runs.recipe import Recipe, load_recipe, peek
-from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, other_columns, standing
-from rlkit.runs.starting import check_output_dir
-from rlkit.runs.yaml_file import Layer, layer_of
+from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, other_columns, standing
+from rlkit.jobs.run_start import check_output_dir
+from rlkit.recipe.inputs import Prepared, missing_packages, prepare
+from rlkit.recipe.parts import PARTS, idle_keys
+from rlkit.recipe.recipe import Recipe, load_recipe, peek
+from rlkit.rollouts.reward_set import checker_among
+from rlkit.store.atomic import checkpoints_in, read_json
+from rlkit.store.fingerprints import code_fingerprints, data_facts, fingerprint, source_facts
+from rlkit.store.migrations import in_words
+from rlkit.store.run_folder import RunFolder, is_old, last_code
+from rlkit.usercode.methods import Method
+from rlkit.usercode.reward_calls import name_of
 
 CLIPPING = {"epsilon", "epsilon_high", "delta", "surrogate", "importance_sampling_level", "off_policy_mask_threshold"}
 KL = {"kl_placement", "kl_estimator", "use_bias_correction_kl", "kl_horizon"}

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import Any
 
-from rlkit.compare.pooling import why_apart, why_incomparable
+from rlkit.compare.pools import why_apart, why_incomparable
 from rlkit.compare.study import LEFT_OUT, Arm, Run, Study, same_settings
-from rlkit.runs.migrations import in_words
+from rlkit.store.migrations import in_words
 
 # The switches that change the effective step size or the effective `beta`, by the key that makes up for it.
 SCALING = {

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
+from rlkit.common.terminal import excerpt
 from rlkit.compare.study import AXES, Arm, Study, Trial, title_of
-from rlkit.terminal import excerpt
 
 CURVES = {
     "reward": "training reward",

@@ -9,22 +9,22 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rlkit.common.errors import InputError
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.methods import SURROGATE_SETTINGS
-from rlkit.errors import InputError
-from rlkit.rollouts.filtering import collect
-from rlkit.rollouts.metrics import is_right
-from rlkit.rollouts.prompts import PromptStream
+from rlkit.jobs.inspector import inspector
+from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS
+from rlkit.recipe.inputs import Prepared
+from rlkit.rollouts.filter import collect
+from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.source import GroupSource
+from rlkit.rollouts.stream import PromptStream
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
-from rlkit.runs.inspecting import inspector
-from rlkit.runs.preparation import Prepared
-from rlkit.runs.resuming import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS
-from rlkit.update.batching import micro_batches, row_weights
-from rlkit.update.metrics import TokenMetrics
+from rlkit.update.micro_batches import micro_batches, row_weights
 from rlkit.update.objective import Objective
 from rlkit.update.passes import Models
 from rlkit.update.preparation import prepare_rollout
+from rlkit.update.token_metrics import TokenMetrics
+from rlkit.usercode.methods import SURROGATE_SETTINGS
 
 LEAST_COMPLETIONS = 64
 KINDS = ("short, right", "long, right", "short, wrong", "long, wrong")

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from importlib import import_module
 
-from rlkit.imports import importing_libraries
+from rlkit.common.fast_imports import importing_libraries
 
 with importing_libraries():
-    for name in ("rlkit.cli.main", "rlkit.cli.train", "rlkit.compare.launching"):
+    for name in ("rlkit.cli.main", "rlkit.cli.train_command", "rlkit.compare.launcher"):
         import_module(name)
     # transformers builds this table of all architectures when it loads its first model. It is no public name.
     with suppress(ImportError, AttributeError):

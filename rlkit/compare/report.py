@@ -8,14 +8,14 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from rlkit.common.errors import counted
+from rlkit.common.terminal import note, say, show_table
 from rlkit.compare.figures import FIGURES, FORMATS, draw_figures
 from rlkit.compare.study import AXES, Run, Study, differing_keys, title_of
 from rlkit.compare.summary import INCOMPARABLE, summarise
 from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables, write_csv
-from rlkit.errors import counted
-from rlkit.files import write_json, write_text
-from rlkit.ownership import Ledger
-from rlkit.terminal import note, say, show_table
+from rlkit.store.atomic import write_json, write_text
+from rlkit.store.ledger import Ledger
 
 EXAMPLES_SHOWN = NAMED_ARMS = 4
 DATA_KEYS = ("dataset_name", "dataset_config", "task", "environment", "eval_dataset_name")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from rlkit.errors import InputError
-from rlkit.runs import yaml_file
+from rlkit.common import yaml_file
+from rlkit.common.errors import InputError
 
 MOST_CPU_JOBS = 4
 

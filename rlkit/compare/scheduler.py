@@ -14,12 +14,12 @@ from statistics import fmean
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rlkit.compare.launching import Forked, launch
-from rlkit.files import last_line, writing
-from rlkit.ownership import Ledger
-from rlkit.runs.folder import RunFolder
-from rlkit.runs.stopping import IN_SWEEP, on_stop_signals
-from rlkit.terminal import console, excerpt, note, say
+from rlkit.common.terminal import console, excerpt, note, say
+from rlkit.compare.launcher import Forked, launch
+from rlkit.jobs.stop_signals import IN_SWEEP, on_stop_signals
+from rlkit.store.atomic import last_line, writing
+from rlkit.store.ledger import Ledger
+from rlkit.store.run_folder import RunFolder
 
 POLL_SECONDS = 0.1
 

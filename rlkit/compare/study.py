@@ -7,12 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlkit.compare.pooling import why_apart
-from rlkit.compare.statistics import Design
-from rlkit.errors import InputError, check_format
-from rlkit.files import FORMAT_VERSION, read_json
-from rlkit.runs.folder import Record, RunFolder
-from rlkit.runs.migrations import READING_KEYS
+from rlkit.common.errors import InputError, check_format
+from rlkit.common.statistics import Design
+from rlkit.compare.pools import why_apart
+from rlkit.store.atomic import FORMAT_VERSION, read_json
+from rlkit.store.migrations import READING_KEYS
+from rlkit.store.run_folder import Record, RunFolder
 
 MANIFEST = "sweep.json"
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.common.statistics import Comparison, Estimate, compare, estimate, over_seeds_and_prompts
 from rlkit.compare import caveats
 from rlkit.compare.readings import Reading, at_kl, at_total, highest_kl
-from rlkit.compare.statistics import Comparison, Estimate, compare, estimate, over_seeds_and_prompts
 from rlkit.compare.study import Arm, Run, Study, score_in
-from rlkit.files import FORMAT_VERSION
+from rlkit.store.atomic import FORMAT_VERSION
 
 Scores = dict[int, float]  # by seed
 INCOMPARABLE = "not comparable"

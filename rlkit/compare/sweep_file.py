@@ -8,11 +8,11 @@ from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.statistics import MOST_SEEDS
-from rlkit.errors import InputError, nearest
-from rlkit.runs.bundled import locate
-from rlkit.runs.yaml_file import Entry, Layer, read_mapping
-from rlkit.secrets import conceal, without_secrets
+from rlkit.common.errors import InputError, nearest
+from rlkit.common.secrets import conceal, without_secrets
+from rlkit.common.statistics import MOST_SEEDS
+from rlkit.common.yaml_file import Entry, Layer, read_mapping
+from rlkit.recipe.bundled import locate
 
 KEYS = "base output_dir seeds set grid arms metric baseline tune tuning_seeds max_seeds margin".split()
 FIRST_TUNING_SEED = 1001

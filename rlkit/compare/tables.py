@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlkit.compare.statistics import MOST_SEEDS
+from rlkit.common.statistics import MOST_SEEDS
 from rlkit.compare.study import title_of
-from rlkit.files import to_json, write_text
+from rlkit.store.atomic import to_json, write_text
 
 CSV_COLUMNS = """name settings n mean low high difference difference_low difference_high verdict seeds_needed steps
     sampled_tokens tuned start kl with_prompts_low with_prompts_high""".split()

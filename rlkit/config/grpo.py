@@ -9,15 +9,15 @@ import torch
 import trl
 from transformers.utils import is_torch_tf32_available
 
+from rlkit.common.declarations import described
+from rlkit.common.errors import InputError
+from rlkit.common.secrets import conceal, reveal
 from rlkit.config import launch, validation
-from rlkit.config.methods import OFFERED, Method, as_method, check_method, named_by
 from rlkit.config.presets import DEFAULTS, LOSS_TYPES, PRESETS
 from rlkit.config.provenance import Provenance
 from rlkit.config.refusals import refuse_generation_kwargs, refuse_unsupported
-from rlkit.described import described
-from rlkit.errors import InputError
 from rlkit.objective.surrogates import SURROGATES
-from rlkit.secrets import conceal, reveal
+from rlkit.usercode.methods import OFFERED, Method, as_method, check_method, named_by
 
 # Marks a setting as left out, for the preset or the machine to fill. None of them is None afterwards.
 UNSET: Any = None

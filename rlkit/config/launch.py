@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 
 if TYPE_CHECKING:
     from rlkit.config.grpo import GRPOConfig

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from rlkit.common.declarations import described
+from rlkit.common.errors import InputError
 from rlkit.config.grpo import UNSET, GRPOConfig
 from rlkit.config.presets import PPO_SPELLINGS
-from rlkit.described import described
-from rlkit.errors import InputError
 
 
 @dataclass

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
-from rlkit.errors import InputError, nearest
+from rlkit.common.errors import InputError, nearest
 
 
 class Provenance:

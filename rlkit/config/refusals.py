@@ -3,7 +3,7 @@
 from dataclasses import MISSING, fields
 from typing import Any
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 
 _REASONS = {
     "it is computed per micro-batch, so the update would depend on the batch layout": [

@@ -7,18 +7,18 @@ from dataclasses import fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, get_args, get_type_hints
 
+from rlkit.common.errors import InputError, counted, nearest
 from rlkit.config.launch import zero_stage
-from rlkit.config.methods import OFFERED, Method
 from rlkit.config.presets import LOSS_TYPES, PRESETS
-from rlkit.errors import InputError, counted, nearest
 from rlkit.objective import correction
 from rlkit.objective.advantages import GROUP_BASELINES, SCALES
-from rlkit.objective.averaging import DENOMINATORS
+from rlkit.objective.aggregation import DENOMINATORS
 from rlkit.objective.kl import ESTIMATORS
 from rlkit.objective.process import STEP_CREDITS
-from rlkit.objective.rewards import ENSEMBLES
+from rlkit.objective.reward_terms import ENSEMBLES
 from rlkit.objective.surrogates import RATIOS, SURROGATES
-from rlkit.rewards.importing import names_code
+from rlkit.usercode.loader import names_code
+from rlkit.usercode.methods import OFFERED, Method
 
 if TYPE_CHECKING:
     from rlkit.config.grpo import GRPOConfig

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
+from rlkit.common.errors import InputError
 from rlkit.data.table import as_text
-from rlkit.errors import InputError
 
 Message = dict[str, Any]
 Text = str | list[Message]

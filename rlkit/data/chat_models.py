@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
+from rlkit.common.errors import InputError
 from rlkit.data.chat import Message
-from rlkit.errors import InputError
 
 # These stand for the turns, to find what the template writes around them.
 FIRST, REPLY, SECOND = "rlkitfirstrlkit", "rlkitreplyrlkit", "rlkitsecondrlkit"

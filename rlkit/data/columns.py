@@ -6,9 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from rlkit.common.errors import InputError, nearest
 from rlkit.data.agreement import disagreement
 from rlkit.data.table import Table, as_text, fold
-from rlkit.errors import InputError, nearest
 
 USUAL_PROMPTS = ("question", "problem", "query", "messages")
 USUAL_ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model.ground_truth")

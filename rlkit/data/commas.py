@@ -2,8 +2,8 @@
 
 import re
 
+from rlkit.common.errors import InputError
 from rlkit.data.table import Table
-from rlkit.errors import InputError
 
 # One number with its sign, currency and unit, alone or closing a worked solution. `(2,5)` is not one.
 ANSWER = re.compile(

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from rlkit.common.errors import InputError, counted
 from rlkit.data import limits
 from rlkit.data.table import Table, fold
-from rlkit.errors import InputError, counted
 
 DELIMITERS = ",;\t|"
 QUOTING = 'Put double quotes around a cell that holds a separator, a line break or a quote, and write that quote as "".'

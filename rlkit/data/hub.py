@@ -10,10 +10,10 @@ from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from rlkit.data.files import Reading, read_file
+from rlkit.common.errors import InputError, nearest
+from rlkit.data.local_files import Reading, read_file
 from rlkit.data.table import Table
-from rlkit.errors import InputError, nearest
-from rlkit.files import write_text
+from rlkit.store.atomic import write_text
 
 # The library finds the splits of these, but its readers would turn the answer 007 into 7, and 3 into 3.0.
 TEXT_BUILDERS = ("csv", "json")

@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from rlkit.common.errors import InputError
 from rlkit.data import limits
 from rlkit.data.table import Table, WrittenFloat, fold
-from rlkit.errors import InputError
 
 SPACE = re.compile(r"\s*")
 SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")

@@ -9,12 +9,12 @@ from random import Random
 
 from datasets import Dataset
 
+from rlkit.common.errors import InputError
 from rlkit.data.chat import Text, split_reply
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.rows import Rows, Use, header_names, make_rows, mixed, report
-from rlkit.data.settings import DataSettings
 from rlkit.data.sources import read_tables
 from rlkit.data.tasks import TRAIN_ROWS
-from rlkit.errors import InputError
 
 __all__ = ["Prompts", "Text", "Use", "load_prompts"]
 

@@ -9,14 +9,14 @@ from typing import Any, Self
 import pyarrow as pa
 from datasets import Dataset
 
+from rlkit.common.errors import InputError, nearest
 from rlkit.data import columns
 from rlkit.data.chat import Text, is_message, read_prompt, split_reply
-from rlkit.data.choices import refuse_hidden_options, refuse_positions
 from rlkit.data.commas import refuse_doubtful_commas, with_points
-from rlkit.data.settings import AUTO, DataSettings
+from rlkit.data.data_settings import AUTO, DataSettings
+from rlkit.data.multiple_choice import refuse_hidden_options, refuse_positions
 from rlkit.data.table import Table, as_arrow, as_dataset, as_text, fold, without_nulls
 from rlkit.data.template import Template
-from rlkit.errors import InputError, nearest
 
 EMPTY_PROMPT = "left out {} with an empty prompt"
 EMPTY_ANSWER = "left out {} with an empty answer"

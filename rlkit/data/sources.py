@@ -6,12 +6,12 @@ from collections.abc import Collection
 from pathlib import Path
 from random import Random
 
-from rlkit.data.files import Reading, read_file
+from rlkit.common.errors import InputError, nearest
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.hub import SplitSet, slice_of
-from rlkit.data.settings import DataSettings
+from rlkit.data.local_files import Reading, read_file
 from rlkit.data.table import Table
 from rlkit.data.tasks import Problem, generate
-from rlkit.errors import InputError, nearest
 from rlkit.rewards.gym import COLUMN, Gym, gym_for
 
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from random import Random
 from typing import NamedTuple
 
-from rlkit.errors import InputError, nearest
+from rlkit.common.errors import InputError, nearest
 
 TRAIN_ROWS = 4000
 HELDOUT_ROWS = 1000

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 
 NAME = r"[^\W\d][\w .-]*"
 PIECE = re.compile(

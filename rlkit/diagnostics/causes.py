@@ -16,7 +16,7 @@ from rlkit.policy.batch import padded
 from rlkit.policy.head import from_logits
 from rlkit.policy.modes import evaluating
 from rlkit.rollouts.types import Trajectory
-from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 TOLERANCE = 5e-4  # nats a token; float32 rounding is a hundred times smaller
 STALE = "Cause: stale weights. The sampler does not use the policy's current ones; sync them before each rollout."

@@ -3,11 +3,11 @@
 from collections import Counter
 from random import Random
 
+from rlkit.common.terminal import excerpt
 from rlkit.data.prompts import Prompts
 from rlkit.diagnostics.findings import Finding, Status, or_else
 from rlkit.rewards.answers import readable
 from rlkit.rewards.text import text_of
-from rlkit.terminal import excerpt
 
 ANSWERS_READ = 1000
 

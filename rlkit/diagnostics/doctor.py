@@ -1,15 +1,15 @@
 """Draw a few real rollouts, and run every check on them."""
 
+from rlkit.common.errors import MisalignedRollout
 from rlkit.diagnostics.data import check_data
 from rlkit.diagnostics.findings import Finding
 from rlkit.diagnostics.hackable import check_hackable
 from rlkit.diagnostics.ratio import check_ratio
 from rlkit.diagnostics.signal import check_signal
 from rlkit.diagnostics.tokens import check_tokens
-from rlkit.errors import MisalignedRollout
+from rlkit.recipe.inputs import Prepared
 from rlkit.rewards.registry import ANSWER_CHECKERS
-from rlkit.runs.preparation import Prepared
-from rlkit.trainers.grpo import GRPOTrainer
+from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 LEAST_PROMPTS = 8
 LEAST_COMPLETIONS = 64

@@ -8,14 +8,14 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from rlkit.common.errors import RewardError
+from rlkit.common.terminal import excerpt
 from rlkit.diagnostics.findings import Finding, or_else
-from rlkit.errors import RewardError
 from rlkit.rewards.text import Text, text_of
 from rlkit.rollouts.episodes import one_turn
-from rlkit.rollouts.metrics import moments_of
+from rlkit.rollouts.group_metrics import moments_of
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.types import Group, Trajectory
-from rlkit.terminal import excerpt
 
 MOST_PROMPTS = 16
 # From a prompt, an honest attempt at it and the gold answer to a completion's text.

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from transformers import AutoModel, PreTrainedConfig
 
+from rlkit.common.errors import InputError
 from rlkit.diagnostics.costs import Job, Model, activations, memory
-from rlkit.errors import InputError
 from rlkit.policy.shortcuts import rescales_positions
+from rlkit.recipe import model_checks
+from rlkit.recipe.recipe import Recipe, located
 from rlkit.rewards.registry import names_a_model
-from rlkit.runs import models
-from rlkit.runs.folder import RunFolder
-from rlkit.runs.recipe import Recipe, located
+from rlkit.store.run_folder import RunFolder
 
 USABLE = 0.9  # of a GPU's memory; fragmentation takes the rest
 DEFAULT_PROMPT = 256
@@ -29,7 +29,7 @@ class Advice:
 
 
 def _shape(config: PreTrainedConfig, recipe: Recipe) -> Model:
-    skeleton, text = models.skeleton(config, recipe), config.get_text_config()
+    skeleton, text = model_checks.skeleton(config, recipe), config.get_text_config()
     hidden, heads = text.hidden_size, getattr(text, "num_attention_heads", 1)
     head = getattr(text, "head_dim", None) or hidden // heads
     inner = getattr(text, "intermediate_size", None) or getattr(text, "n_inner", None) or 4 * hidden
@@ -53,7 +53,7 @@ def _reward_parameters(recipe: Recipe) -> int:
     run = recipe.run
     functions = [*(run.reward_funcs or []), *(run.step_reward_funcs or [])]
     names = [*(run.reward_model_name_or_path or []), *filter(names_a_model, functions)]
-    configs = [models.read_config("reward_model_name_or_path", name, recipe) for name in names]
+    configs = [model_checks.read_config("reward_model_name_or_path", name, recipe) for name in names]
     with torch.device("meta"):
         return sum(AutoModel.from_config(config).num_parameters() for config in configs)
 
@@ -76,7 +76,7 @@ def describe_job(recipe: Recipe, gpus: int, prompt: int | None, capacity: float 
     """`recipe` was loaded for that many processes. With 0 GPUs it runs on the CPU. `capacity` is a GPU's bytes."""
     args, given, processes = recipe.args, recipe.given, max(1, gpus)
     with located(recipe.name, recipe.places):
-        config = models.read_policy_config(recipe)
+        config = model_checks.read_policy_config(recipe)
         model, reward_parameters = _shape(config, recipe), _reward_parameters(recipe)
     bf16 = bool(gpus) and not args.fp16 and _has_bf16(capacity) if given.get("bf16") is None else given["bf16"]
     dtype = (given.get("model_init_kwargs") or {}).get("dtype") or given.get("dtype")

@@ -12,10 +12,10 @@ from torch import Tensor
 from rlkit.diagnostics import causes
 from rlkit.diagnostics.causes import TOLERANCE, Evidence, gap
 from rlkit.diagnostics.findings import Finding
-from rlkit.policy.sampling import Key
+from rlkit.policy.token_choice import Key
 from rlkit.rollouts.types import Prompt, Trajectory
-from rlkit.trainers.grpo import GRPOTrainer
-from rlkit.update.batching import distribute
+from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.update.micro_batches import distribute
 from rlkit.update.rollout import Rollout
 
 PROMPTS, MEMBERS, TOKENS = 4, 2, 48

@@ -9,8 +9,8 @@ from scipy.stats import betabinom
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.diagnostics.findings import Finding
-from rlkit.rollouts.metrics import describe_groups, moments_of
-from rlkit.rollouts.rewards import RewardSet, any_scored
+from rlkit.rollouts.group_metrics import describe_groups, moments_of
+from rlkit.rollouts.reward_set import RewardSet, any_scored
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
 
 DROWNED = 20

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rlkit.diagnostics.findings import Finding, or_else
+from rlkit.recipe.chat_format import is_chat_model
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.types import Group, trajectories_of
-from rlkit.runs.chat_format import is_chat_model
 
 # Below this share of completions, a special token is a stray sample and not the model's way to end.
 HABIT = 0.25

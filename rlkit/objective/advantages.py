@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlkit.objective.moments import centre, count, variance
-from rlkit.objective.rewards import weighted_sum
+from rlkit.objective.reward_terms import weighted_sum
 
 STD_FLOOR = 1e-4
 BLOCK = 32  # tokens that `discounted_sums` takes in one matrix product

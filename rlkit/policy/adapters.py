@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
-from rlkit.policy.sharding import gathered
+from rlkit.policy.shards import gathered
 
 ADAPTER_FILE = "adapter_model.safetensors"
 

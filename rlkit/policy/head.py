@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from rlkit.policy.sharding import gathered, is_sharded
+from rlkit.policy.shards import gathered, is_sharded
 
 # Vocabulary entries per tile. A CPU wants a tile that fits its cache, and a GPU few kernel launches.
 CPU_TILE = 1024

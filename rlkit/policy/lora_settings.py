@@ -10,8 +10,8 @@ from peft import PeftConfig, get_peft_model
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from transformers import PreTrainedModel
 
-from rlkit.errors import InputError, nearest
-from rlkit.policy.sharding import unsharded_loading
+from rlkit.common.errors import InputError, nearest
+from rlkit.policy.shards import unsharded_loading
 
 # PEFT's name for each setting that a recipe has, and the recipe's.
 RECIPE_KEYS = {

@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from rlkit.policy.adapters import base_of
-from rlkit.policy.sharding import is_sharded
+from rlkit.policy.shards import is_sharded
 
 NARROW = (torch.bfloat16, torch.float16)
 

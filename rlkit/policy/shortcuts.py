@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from rlkit.errors import is_out_of_memory
+from rlkit.common.errors import is_out_of_memory
 from rlkit.policy.attention import Unpackable, allow_layouts
 from rlkit.policy.batch import pack
-from rlkit.policy.decoding import Decoder
+from rlkit.policy.decoder import Decoder
 from rlkit.policy.head import logit_transform
-from rlkit.policy.sampling import Draft, Key, Request, SamplingParams
-from rlkit.policy.scoring import run_on
+from rlkit.policy.scorer import run_on
+from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
 
 PROMPT, FIRST, SECOND = [3, 1, 4], [1, 5, 9, 2, 6, 5], [3, 5, 8, 9, 7]
 DECODED = 3  # tokens

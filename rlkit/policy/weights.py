@@ -8,7 +8,7 @@ from typing import Any
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from trl.trainer.utils import create_model_from_path
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.policy.precision import widen_trained
 
 FIX = "Download or save it again, and check that its config belongs to these weights."

@@ -15,7 +15,7 @@ class Child:
     """Serves `reply` of a file in this folder. It starts on first use, and again after it has run out of time."""
 
     def __init__(self, file: str, library: str, cpu_seconds: float) -> None:
-        self._arguments = [str(Path(__file__).with_name(name)) for name in ("serving.py", file)] + [str(cpu_seconds)]
+        self._arguments = [str(Path(__file__).with_name(name)) for name in ("server.py", file)] + [str(cpu_seconds)]
         self._library = library
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rewards import accuracy, exact_match, format, json_match, tag_count
 from rlkit.rewards.answers import readable
-from rlkit.rewards.calling import innermost
 from rlkit.rewards.matches import gold_json, gold_text
+from rlkit.usercode.reward_calls import innermost
 
 GOLDS_TRIED = 200
 _READERS: dict[Callable, Callable[[object], object]] = {

@@ -16,11 +16,11 @@ from uuid import uuid4
 
 from huggingface_hub import cached_assets_path
 
-from rlkit.errors import InputError, nearest
+from rlkit.common.errors import InputError, nearest
+from rlkit.common.terminal import note
 from rlkit.rewards.child import Child
 from rlkit.rewards.marks import marked_answers
 from rlkit.rewards.text import Text, whole_turns, without_thinking
-from rlkit.terminal import note
 
 PREFIX = "reasoning_gym/"
 COLUMN = "reasoning_gym_problem"

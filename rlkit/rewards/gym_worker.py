@@ -1,4 +1,4 @@
-"""Runs reasoning-gym's scorers, in a process of `serving.py`."""
+"""Runs reasoning-gym's scorers, in a process of `server.py`."""
 
 import json
 import pickle

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlkit.errors import InputError, nearest
+from rlkit.common.errors import InputError, nearest
 from rlkit.rewards import accuracy, arithmetic_steps, exact_match, format, json_match, tag_count
-from rlkit.rewards.calling import innermost
-from rlkit.rewards.importing import import_named, names_code
 from rlkit.rewards.text import Text, whole_turns
+from rlkit.usercode.loader import import_named, names_code
+from rlkit.usercode.reward_calls import innermost
 
 Reward = Callable[..., Any]
 

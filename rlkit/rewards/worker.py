@@ -1,4 +1,4 @@
-"""Runs math-verify, in a process of `serving.py`."""
+"""Runs math-verify, in a process of `server.py`."""
 
 from collections import defaultdict
 from contextlib import suppress

@@ -7,13 +7,13 @@ from datasets import Dataset, IterableDataset
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 from trl.chat_template_utils import supports_tool_calling
 
+from rlkit.common.errors import InputError
 from rlkit.config.grpo import GRPOConfig
 from rlkit.data.prompts import blank_prompt
-from rlkit.errors import InputError
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.environments import Environments
-from rlkit.rollouts.prompts import is_chat
 from rlkit.rollouts.reader import TurnReader
-from rlkit.rollouts.tokenizing import ChatTokenizer
+from rlkit.rollouts.stream import is_chat
 
 INSTEAD = "Use a model that has such a template, such as Qwen2.5, or an `rlkit.TextEnvironment`, which needs none."
 

@@ -13,18 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.errors import EnvironmentFailure
-from rlkit.policy.sampling import Sample
-from rlkit.rewards.calling import LARGEST
+from rlkit.common.errors import EnvironmentFailure
+from rlkit.common.secrets import masked
+from rlkit.common.terminal import excerpt
+from rlkit.policy.token_choice import Sample
 from rlkit.rewards.text import Text, content_text, text_of
-from rlkit.rollouts.calls import Job
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer, Message
 from rlkit.rollouts.environments import Kind, blaming, tools_of
 from rlkit.rollouts.reader import Reading
-from rlkit.rollouts.tokenizing import ChatTokenizer, Message
 from rlkit.rollouts.tools import ToolResult, call_tool
 from rlkit.rollouts.types import Prompt, Trajectory, Turn
-from rlkit.secrets import masked
-from rlkit.terminal import excerpt
+from rlkit.usercode.caller import Job
+from rlkit.usercode.reward_calls import LARGEST
 
 
 @dataclass

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlkit.errors import EnvironmentFailure, InputError, nearest
-from rlkit.rewards.calling import name_of
-from rlkit.rewards.faults import users_error
-from rlkit.rollouts.calls import FAILURES, Caller, Job
+from rlkit.common.errors import EnvironmentFailure, InputError, nearest
 from rlkit.rollouts.tools import ToolHealth
-from rlkit.rollouts.watchdog import CallTimeout
+from rlkit.usercode.blame import users_error
+from rlkit.usercode.caller import FAILURES, Caller, Job
+from rlkit.usercode.reward_calls import name_of
+from rlkit.usercode.watchdog import CallTimeout
 
 NOT_TOOLS = ("reset", "get_reward")
 CLOSING_SECONDS = 120.0

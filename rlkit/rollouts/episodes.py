@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlkit.errors import InputError, MisalignedRollout
+from rlkit.common.errors import InputError, MisalignedRollout
 from rlkit.policy.batch import Ids
-from rlkit.policy.sampling import Key, Request
+from rlkit.policy.token_choice import Key, Request
 from rlkit.rewards.text import Text
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reader import Reading, TurnReader
 from rlkit.rollouts.samplers import Sampler
-from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.types import Prompt, Trajectory
 
 REQUIRED = ("prompt_ids", "completion_ids", "logprobs")

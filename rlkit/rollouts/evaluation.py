@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rollouts.episodes import CustomEpisodes
+from rlkit.rollouts.group_metrics import is_right, moments_of
 from rlkit.rollouts.log import RolloutLog, Transcript
-from rlkit.rollouts.metrics import is_right, moments_of
 from rlkit.rollouts.randomness import own_randomness
 from rlkit.rollouts.source import GREEDY, GroupSource
 from rlkit.rollouts.types import Group, Outcome, Prompt, outcomes_of

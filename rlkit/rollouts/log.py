@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.common.world import all_gather, exchange
 from rlkit.config.grpo import GRPOConfig
-from rlkit.processes import all_gather, exchange
 from rlkit.rewards.text import Text
-from rlkit.rollouts.metrics import describe_outcomes, describe_tokens
+from rlkit.rollouts.group_metrics import describe_outcomes, describe_tokens
 from rlkit.rollouts.types import Group, Outcome, Prompt, Trajectory, Turn, outcomes_of
 
 LOGGED_ROWS = 32

@@ -12,10 +12,10 @@ import numpy as np
 from transformers.utils.chat_parsing.token_ids import TokenIdDecoder, strip_markers
 from trl.chat_template_utils import add_response_schema, parse_response
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rewards.text import Text, text_of
+from rlkit.rollouts.chat_tokenizer import TURN, ChatTokenizer, Message, Tool
 from rlkit.rollouts.markup import CALL_FORMATS, CHANNELS, TAGS, CallFormat
-from rlkit.rollouts.tokenizing import TURN, ChatTokenizer, Message, Tool
 
 # A tag that is only named stands inside a sentence or quotes, or before the line that starts the reply.
 _NAMED = re.compile(

@@ -11,16 +11,16 @@ from accelerate import Accelerator
 from torch import nn
 from trl.models import unwrap_model_for_generation
 
+from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
 from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import distinct
-from rlkit.policy.decoding import Decoder
-from rlkit.policy.generating import generate, waves
-from rlkit.policy.merging import merged_linears
+from rlkit.policy.decoder import Decoder
+from rlkit.policy.generation import generate, waves
+from rlkit.policy.merged_layers import merged_linears
 from rlkit.policy.modes import evaluating
-from rlkit.policy.sampling import Draft, Request, Sample, SamplingParams
-from rlkit.policy.sharding import gathered, is_sharded
-from rlkit.processes import all_gather
+from rlkit.policy.shards import gathered, is_sharded
+from rlkit.policy.token_choice import Draft, Request, Sample, SamplingParams
 
 # Merging takes as long as it saves in about this many decoded positions, or in this many tokens of prompts.
 MERGE_FROM_LENGTH = 12

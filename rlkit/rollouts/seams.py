@@ -6,8 +6,8 @@ from functools import cached_property
 
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-from rlkit.errors import InputError
-from rlkit.rollouts.tokenizing import TURN, ChatTokenizer, Message
+from rlkit.common.errors import InputError
+from rlkit.rollouts.chat_tokenizer import TURN, ChatTokenizer, Message
 
 QUESTION: Message = {"role": "user", "content": "?"}
 ANSWER = "rlkitanswerrlkit"

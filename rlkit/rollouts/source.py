@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from rlkit.common.errors import EnvironmentFailure, RewardError
+from rlkit.common.timer import Timer
+from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
-from rlkit.errors import EnvironmentFailure, RewardError
 from rlkit.objective.moments import Moments
-from rlkit.policy.sampling import Key
-from rlkit.processes import all_gather
-from rlkit.rewards.calling import Call
+from rlkit.policy.token_choice import Key
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.episodes import Episodes
-from rlkit.rollouts.rewards import RewardSet
-from rlkit.rollouts.tokenizing import ChatTokenizer
+from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.types import Group, Outcome, Prompt, Reward, Trajectory, digest
-from rlkit.timing import Timer
+from rlkit.usercode.reward_calls import Call
 
 RESERVED_COLUMNS = ("prompt", "completion", "completion_ids")
 GREEDY = [None]

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
-from rlkit.errors import EnvironmentFailure
-from rlkit.processes import all_gather
-from rlkit.rewards.faults import users_error
-from rlkit.rollouts.calls import FAILURES
-from rlkit.rollouts.watchdog import CallTimeout
-from rlkit.secrets import masked
-from rlkit.terminal import excerpt
+from rlkit.common.errors import EnvironmentFailure
+from rlkit.common.secrets import masked
+from rlkit.common.terminal import excerpt
+from rlkit.common.world import all_gather
+from rlkit.usercode.blame import users_error
+from rlkit.usercode.caller import FAILURES
+from rlkit.usercode.watchdog import CallTimeout
 
 # A tool that has never returned is broken once it has failed in this many batches of episodes, and in this many calls.
 BATCHES, EQUAL_FAILURES, ANY_FAILURES = 2, 8, 100

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import set_seed
 
+from rlkit.common.errors import EnvironmentFailure, InputError
+from rlkit.common.secrets import masked
+from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
-from rlkit.errors import EnvironmentFailure, InputError
-from rlkit.policy.sampling import Key, Request, Sample
-from rlkit.processes import all_gather
-from rlkit.rollouts.calls import Caller, Job
+from rlkit.policy.token_choice import Key, Request, Sample
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.dialogue import Episode
 from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.episodes import check_room
@@ -20,9 +21,8 @@ from rlkit.rollouts.randomness import own_randomness
 from rlkit.rollouts.reader import TurnReader
 from rlkit.rollouts.samplers import Sampler
 from rlkit.rollouts.seams import Seams
-from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.types import Prompt, Trajectory, digest
-from rlkit.secrets import masked
+from rlkit.usercode.caller import Caller, Job
 
 
 def episode_seed(prompt: Prompt, run_seed: int | None) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.policy.sampling import Request, Sample
-from rlkit.processes import all_gather
+from rlkit.common.world import all_gather
+from rlkit.policy.token_choice import Request, Sample
 from rlkit.rollouts.randomness import own_randomness
 from rlkit.rollouts.samplers import SAMPLING_KEYS, PolicySampler
 from rlkit.rollouts.types import digest

@@ -5,9 +5,9 @@ from copy import copy
 from dataclasses import fields
 from typing import Any
 
+from rlkit.common.errors import InputError
 from rlkit.config.presets import PPO_SPELLINGS
 from rlkit.config.refusals import REFUSED
-from rlkit.errors import InputError
 from rlkit.rollouts.samplers import SAMPLING_KEYS
 
 _INSTEAD = {

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from trl.trainer.utils import redact_secrets
 
+from rlkit.common.secrets import conceal, masked, reveal
+from rlkit.common.terminal import printable
+from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import keeps_masters
-from rlkit.files import writing
 from rlkit.policy.precision import seeding_masters
-from rlkit.processes import all_gather
+from rlkit.policy.start import Start
 from rlkit.rollouts.log import Transcript
-from rlkit.secrets import conceal, masked, reveal
-from rlkit.terminal import printable
-from rlkit.trainers.saving import Saving, swapped
+from rlkit.store.atomic import writing
+from rlkit.trainers.saver import Saving, swapped
 from rlkit.update.guards import check_engine_stepped, guard_gradients
-from rlkit.update.start import Start
 
 
 def measured(metrics: Mapping[str, float]) -> dict[str, float]:

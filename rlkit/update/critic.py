@@ -15,14 +15,14 @@ from transformers import (
 )
 from transformers.modeling_layers import GenericForSequenceClassification
 
+from rlkit.common.errors import InputError
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import keeps_masters, zero_stage
-from rlkit.errors import InputError
 from rlkit.policy.adapters import adapter_base, base_of
-from rlkit.policy.loading import keep_quantized_layers_trainable
+from rlkit.policy.model_setup import keep_quantized_layers_trainable
 from rlkit.policy.modes import clone
 from rlkit.policy.precision import widen_trained
-from rlkit.policy.sharding import gathered, is_sharded, unsharded_loading
+from rlkit.policy.shards import gathered, is_sharded, unsharded_loading
 from rlkit.policy.weights import load_adapter, load_model
 
 SPLITTING = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from rlkit.policy.precision import masters, record_float32, seeding_masters
-from rlkit.policy.sharding import gathered
+from rlkit.policy.shards import gathered
 from rlkit.update.guards import check_engine_stepped, guard_gradients
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
 from rlkit.objective.kl import k3
-from rlkit.processes import all_gather
 from rlkit.rollouts.types import Group, trajectories_of
-from rlkit.update.batching import distribute
+from rlkit.update.micro_batches import distribute
 from rlkit.update.passes import Models
 from rlkit.update.rollout import Experience, Rollout
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkit.errors import NonFiniteError
+from rlkit.common.errors import NonFiniteError
 
 ADVICE = "The weights were not changed. Lower `learning_rate`, or check the scale of the rewards and the precision."
 

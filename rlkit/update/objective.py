@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.methods import Method
 from rlkit.objective.correction import sampler_correction
 from rlkit.objective.kl import k3, kl_loss
 from rlkit.objective.surrogates import RATIOS, Surrogate, stays_on_policy
 from rlkit.objective.value import value_loss
 from rlkit.policy.head import Scores
 from rlkit.rollouts.types import Group
-from rlkit.update.advantages import against_the_group, over_time, shaped_rewards
-from rlkit.update.batching import MicroBatch
-from rlkit.update.methods import token_loss
-from rlkit.update.metrics import TokenMetrics, measure_clipping, measure_sampler
+from rlkit.update.credit import against_the_group, over_time, shaped_rewards
+from rlkit.update.micro_batches import MicroBatch
+from rlkit.update.own_methods import token_loss
 from rlkit.update.rollout import Rollout
+from rlkit.update.token_metrics import TokenMetrics, measure_clipping, measure_sampler
+from rlkit.usercode.methods import Method
 
 
 @dataclass(frozen=True)

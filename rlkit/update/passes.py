@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from rlkit.config.grpo import GRPOConfig
 from rlkit.policy.batch import PackedBatch
-from rlkit.policy.scoring import Scorer
-from rlkit.update.batching import micro_batches, parts_of
-from rlkit.update.reference import StartingAdapter, using
+from rlkit.policy.reference import StartingAdapter, using
+from rlkit.policy.scorer import Scorer
+from rlkit.update.micro_batches import micro_batches, parts_of
 from rlkit.update.rollout import NOBODY, Rollout
 
 

@@ -10,7 +10,7 @@ import torch
 from rlkit.objective.moments import Moments
 from rlkit.objective.value import explained_variance
 from rlkit.rollouts.types import Group
-from rlkit.update.batching import distribute
+from rlkit.update.micro_batches import distribute
 from rlkit.update.objective import Objective
 from rlkit.update.passes import Models
 from rlkit.update.rollout import Experience, Rollout

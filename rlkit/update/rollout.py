@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rlkit.processes import all_gather
+from rlkit.common.world import all_gather
 from rlkit.rollouts.types import Group, Outcome, Trajectory, digest, outcomes_of
 
 NOBODY = -1

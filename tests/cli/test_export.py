@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from rlkit.policy.loading import keep_quantized_layers_trainable
+from rlkit.policy.model_setup import keep_quantized_layers_trainable
 from tests.kit.commands import rlkit, write_recipe
 from tests.kit.models import save_tiny, tokenizer, weights
 

@@ -14,8 +14,8 @@ from matplotlib.image import imread
 
 from rlkit.compare.study import read_study
 from rlkit.compare.summary import summarise
-from rlkit.files import write_json, write_lines
-from rlkit.runs.folder import RunFolder
+from rlkit.store.atomic import write_json, write_lines
+from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import REWARDS, rlkit, write_recipe
 
 HOSTILE = "=cmd|'/c calc'!A1 </td><script>document.title='ran'</script><img src=x>"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlkit.compare.statistics import Design, compare, estimate, level_per_look, over_seeds_and_prompts, pass_at_k, share
+from rlkit.common.statistics import Design, compare, estimate, level_per_look, over_seeds_and_prompts, pass_at_k, share
 
 A, B = [0.61, 0.55, 0.7, 0.58, 0.66], [0.5, 0.52, 0.58, 0.51, 0.6]
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from rlkit.common.errors import InputError
 from rlkit.compare.arms import concerns, prepare_arms
 from rlkit.compare.gradients import compare_gradients
 from rlkit.compare.sweep_file import folder_name, read_sweep
-from rlkit.errors import InputError
-from rlkit.runs.bundled import bundled
-from rlkit.runs.handover import hand_over
-from rlkit.runs.recipe import load_recipe
+from rlkit.recipe.bundled import bundled
+from rlkit.recipe.handover import hand_over
+from rlkit.recipe.recipe import load_recipe
 from tests.kit.commands import REWARDS, ROOT, command, environment, lines, rlkit, warm_python, write_recipe
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from rlkit.common.errors import InputError
 from rlkit.compare.resources import Resources
-from rlkit.errors import InputError
 from tests.compare.test_sweep import arms_of, write_sweep
 from tests.kit.commands import REWARDS, largest_difference, lines, rlkit
 

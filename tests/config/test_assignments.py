@@ -11,13 +11,13 @@ from types import SimpleNamespace
 import pytest
 
 from rlkit import GRPOConfig, GRPOTrainer, PPOConfig
+from rlkit.common.errors import InputError
 from rlkit.config.launch import check_world
 from rlkit.config.presets import LOSS_TYPES, PRESETS
 from rlkit.config.refusals import REFUSED
-from rlkit.errors import InputError
-from rlkit.runs.inspecting import inspector
-from rlkit.runs.preparation import prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.jobs.inspector import inspector
+from rlkit.recipe.inputs import prepare
+from rlkit.recipe.recipe import load_recipe
 from tests.kit.commands import write_recipe
 from tests.kit.models import relative_error, tiny, tokenizer, weights
 from tests.kit.scripted import BASE, Script, make_trainer, numbered, scripted_reward

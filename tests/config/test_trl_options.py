@@ -7,8 +7,8 @@ import pytest
 import trl
 
 from rlkit import GRPOConfig, GRPOTrainer, PPOConfig, PPOTrainer
+from rlkit.common.errors import InputError
 from rlkit.config.refusals import REFUSED
-from rlkit.errors import InputError
 from tests.kit.models import tiny
 from tests.kit.scripted import logged, make_trainer, numbered
 

@@ -4,9 +4,9 @@ import datasets
 import huggingface_hub.constants
 import pytest
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from rlkit.common.errors import InputError
 from rlkit.data import limits
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 
 ROWS = [
     {"prompt": "Café: 1, then 2; “sum”?", "solution": "3"},

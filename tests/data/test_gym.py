@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
+from rlkit.recipe.inputs import prepare
+from rlkit.recipe.recipe import load_recipe
 from rlkit.rewards.gym import Gym
-from rlkit.runs.preparation import prepare
-from rlkit.runs.recipe import load_recipe
 from tests.kit.commands import lines, rlkit, write_recipe
 
 NO_FILES = dict.fromkeys(["dataset_name", "eval_dataset_name"])

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pytest
 from datasets import Dataset, DatasetDict
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 
 CARD = """---
 configs:

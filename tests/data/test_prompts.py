@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 
 
 def numbered(numbers):
@@ -152,10 +152,10 @@ def test_some_data_must_be_named():
 
 def test_imports_stay_light():
     script = (
-        "import sys, rlkit.data.settings\n"
+        "import sys, rlkit.data.data_settings\n"
         "assert 'datasets' not in sys.modules\n"
         "from rlkit.data.prompts import load_prompts\n"
-        "load_prompts(rlkit.data.settings.DataSettings(task='largest'))\n"
+        "load_prompts(rlkit.data.data_settings.DataSettings(task='largest'))\n"
         "assert not {'torch', 'transformers', 'trl'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 
 # Each example overwrites the same file, so sharing the fixtures is safe.
 seeded = settings(

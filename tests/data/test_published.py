@@ -6,9 +6,9 @@ from random import Random
 import pyarrow as pa
 import pytest
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 from tests.data.test_files import parquet
 
 WORKED = "Adding the two cases gives 204. A solution by Kim, 2024"

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
-from rlkit.data.settings import DataSettings
 from rlkit.data.tasks import TASKS
-from rlkit.errors import InputError
 
 
 def sides(task):

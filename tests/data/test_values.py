@@ -7,9 +7,9 @@ import datasets
 import pyarrow as pa
 import pytest
 
+from rlkit.common.errors import InputError
+from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import Use, load_prompts
-from rlkit.data.settings import DataSettings
-from rlkit.errors import InputError
 from tests.data.test_files import parquet
 
 PAIRS = [

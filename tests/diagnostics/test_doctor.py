@@ -8,9 +8,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from rlkit.diagnostics.ratio import check_ratio
-from rlkit.runs.inspecting import inspector
-from rlkit.runs.preparation import prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.jobs.inspector import inspector
+from rlkit.recipe.inputs import prepare
+from rlkit.recipe.recipe import load_recipe
 from tests.kit.commands import rlkit, write_recipe
 from tests.kit.models import save_tiny, tiny, tokenizer, with_lora
 

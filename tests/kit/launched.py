@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from rlkit.imports import importing_libraries
+from rlkit.common.fast_imports import importing_libraries
 
 with importing_libraries():
     import torch
@@ -14,7 +14,7 @@ with importing_libraries():
     from transformers import AutoModelForCausalLM, TrainerCallback
 
     from rlkit.cli.main import main
-    from rlkit.policy.sharding import unsharded_loading
+    from rlkit.policy.shards import unsharded_loading
     from tests.kit.scripted import Script, logged, make_trainer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datasets import Dataset
 
 import rlkit
-from rlkit.rollouts.filtering import collect
+from rlkit.rollouts.filter import collect
 from rlkit.update.preparation import prepare_rollout
 from tests.kit.models import EOS, VOCABULARY, tokenizer
 

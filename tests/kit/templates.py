@@ -10,7 +10,7 @@ from datasets import Dataset
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlkit.policy.sampling import Sample
+from rlkit.policy.token_choice import Sample
 from rlkit.rollouts.samplers import PolicySampler
 from tests.kit.models import tiny
 from tests.kit.scripted import make_trainer

@@ -61,7 +61,7 @@ def ask(folder, words):
 def serve(folder):
     """Returns only in a fork, with its request."""
     from rlkit.cli.quiet import tidy_output
-    from rlkit.imports import importing_libraries
+    from rlkit.common.fast_imports import importing_libraries
 
     os.environ["DS_ACCELERATOR"] = "cpu"
     with tidy_output(), importing_libraries():

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkit.objective.advantages import discounted_sums, gae, group_advantages, on_last_token
-from rlkit.objective.averaging import token_weights as row_weights
+from rlkit.objective.aggregation import token_weights as row_weights
 from rlkit.objective.kl import adapted_beta, kl_loss
 from rlkit.objective.moments import Moments, whiten
-from rlkit.objective.rewards import ENSEMBLES, flat_groups, overlong_penalty, repeated_share, weighted_sum
+from rlkit.objective.reward_terms import ENSEMBLES, flat_groups, overlong_penalty, repeated_share, weighted_sum
 from rlkit.objective.value import explained_variance
 from tests.kit.models import table
 

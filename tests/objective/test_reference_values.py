@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rlkit.objective.advantages import gae, group_advantages, on_last_token, rewards_to_go
-from rlkit.objective.averaging import token_weights as row_weights
+from rlkit.objective.aggregation import token_weights as row_weights
 from rlkit.objective.kl import ESTIMATORS
 from rlkit.objective.moments import Moments
 from rlkit.objective.moments import whiten as whiten_by

@@ -9,12 +9,12 @@ import torch
 from scipy.stats import chisquare
 
 from rlkit.objective.correction import sampler_correction
-from rlkit.policy import decoding
+from rlkit.policy import decoder as decoding
 from rlkit.policy.attention import allow_layouts
-from rlkit.policy.decoding import Decoder
-from rlkit.policy.generating import generate, waves
-from rlkit.policy.merging import merged_linears
-from rlkit.policy.sampling import Draft, Key, Request, SamplingParams
+from rlkit.policy.decoder import Decoder
+from rlkit.policy.generation import generate, waves
+from rlkit.policy.merged_layers import merged_linears
+from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
 from tests.kit import oracle
 from tests.kit.device import DEVICE, PretendDevice
 from tests.kit.models import EOS, NOT_PACKING, PACKING, tiny, weights, with_lora

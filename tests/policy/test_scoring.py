@@ -14,7 +14,7 @@ from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import pack
 from rlkit.policy.head import from_logits
 from rlkit.policy.modes import train_without_dropout
-from rlkit.policy.scoring import Scorer, allow_custom_forward
+from rlkit.policy.scorer import Scorer, allow_custom_forward
 from rlkit.policy.shortcuts import why_no_fused_head, why_not_packed
 from rlkit.update.critic import _with_head
 from tests.kit import oracle

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.policy.weights import load_model
 from tests.kit.commands import command, rlkit, run, write_recipe
 from tests.kit.models import save_tiny, tiny, weights, with_lora

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit.errors import RewardError
-from rlkit.rewards.calling import Call, outcome_scores, step_scores
+from rlkit.common.errors import RewardError
 from rlkit.rewards.registry import resolve_reward
+from rlkit.usercode.reward_calls import Call, outcome_scores, step_scores
 
 
 def call():

@@ -6,7 +6,7 @@ import random
 import pytest
 from datasets import Dataset
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rewards import accuracy, exact_match, format, json_match
 from rlkit.rewards.golds import check_golds
 from rlkit.rewards.registry import ANSWER_CHECKERS, reads_thinking

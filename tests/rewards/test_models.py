@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModel, AutoModelForTokenClassification
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from rlkit.errors import InputError
-from rlkit.rewards.models import Placement, RewardModel, StepModel
+from rlkit.common.errors import InputError
+from rlkit.rewards.reward_models import Placement, RewardModel, StepModel
 from tests.kit.models import CHARACTERS, save_tiny, tiny, tokenizer, with_lora
 from tests.kit.scripted import first_rollout, make_trainer
 

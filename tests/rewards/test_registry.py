@@ -3,7 +3,7 @@ import sys
 import pytest
 
 import rlkit.rewards
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rewards.registry import ANSWER_CHECKERS, is_reward_name, missing_arguments, resolve_reward
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from rlkit.errors import InputError, RewardError
-from rlkit.rollouts import rewards
-from rlkit.rollouts.metrics import is_right
+from rlkit.common.errors import InputError, RewardError
+from rlkit.rollouts import reward_set as rewards
+from rlkit.rollouts.group_metrics import is_right
 from tests.kit.commands import command, rlkit, run, write_recipe
 from tests.kit.models import tiny
 from tests.kit.scripted import logged, make_trainer, numbered

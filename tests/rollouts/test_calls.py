@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import rlkit
-from rlkit.errors import EnvironmentFailure
-from rlkit.rollouts.calls import Caller
-from rlkit.rollouts.watchdog import CallTimeout
+from rlkit.common.errors import EnvironmentFailure
+from rlkit.usercode.caller import Caller
+from rlkit.usercode.watchdog import CallTimeout
 from tests.kit import commands
 from tests.kit.models import tiny
 from tests.kit.scripted import first_groups, logged, make_trainer, numbered

@@ -8,10 +8,10 @@ import pytest
 from datasets import Dataset
 
 import rlkit
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rewards import accuracy
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reader import TurnReader
-from rlkit.rollouts.tokenizing import ChatTokenizer
 from tests.kit.scripted import first_groups
 from tests.kit.templates import own_stops, reciting_trainer, words_for
 

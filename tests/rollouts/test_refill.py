@@ -7,7 +7,7 @@ import pytest
 from datasets import IterableDataset
 from transformers import TrainerCallback
 
-from rlkit.rollouts.prompts import PromptStream
+from rlkit.rollouts.stream import PromptStream
 from tests.kit.exactness import assert_exact
 from tests.kit.models import tiny
 from tests.kit.oracle import Spec

@@ -11,7 +11,7 @@ import trl
 from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 
-from rlkit.policy.sampling import Key, Request
+from rlkit.policy.token_choice import Key, Request
 from tests.kit import oracle
 from tests.kit.models import EOS, tiny
 from tests.kit.scripted import LIMIT, logged, make_trainer, numbered

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rollouts import log
-from rlkit.rollouts.filtering import collect
+from rlkit.rollouts.filter import collect
 from rlkit.rollouts.types import Trajectory
 from tests.kit.models import EOS, tiny
 from tests.kit.scripted import Script, first_groups, logged, make_trainer, numbered

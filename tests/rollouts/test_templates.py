@@ -9,13 +9,13 @@ import pytest
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, supports_tool_calling
 
 import rlkit
-from rlkit.policy.sampling import Key
+from rlkit.policy.token_choice import Key
 from rlkit.rewards.text import text_of, without_thinking
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.reader import TurnReader
 from rlkit.rollouts.samplers import PolicySampler
 from rlkit.rollouts.seams import Seams
-from rlkit.rollouts.tokenizing import ChatTokenizer
 from rlkit.rollouts.turns import TurnLoop
 from rlkit.rollouts.types import Prompt
 from tests.kit.templates import NAMES, own_stops, recite, words_for

@@ -5,8 +5,8 @@ import pytest
 from datasets import Dataset
 
 from rlkit.rewards import accuracy, format, tag_count
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reader import TurnReader
-from rlkit.rollouts.tokenizing import ChatTokenizer
 from tests.kit.models import CHARACTERS, CHAT, EOS, tiny, tokenizer
 from tests.kit.scripted import first_groups, make_trainer
 

@@ -13,7 +13,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.rollouts.types import trajectories_of
 from tests.kit.commands import lines, rlkit, write_recipe
 from tests.kit.exactness import TOLERANCE

@@ -14,13 +14,13 @@ from datasets import Dataset
 from transformers import AutoModelForSequenceClassification as Classifier
 
 import rlkit as package
-from rlkit.errors import EnvironmentFailure, InputError
-from rlkit.policy.sampling import Sample
+from rlkit.common.errors import EnvironmentFailure, InputError
+from rlkit.policy.token_choice import Sample
+from rlkit.recipe.inputs import first_prompts, prepare
+from rlkit.recipe.recipe import load_recipe
 from rlkit.rewards import accuracy
 from rlkit.rollouts.samplers import PolicySampler
 from rlkit.rollouts.types import trajectories_of
-from rlkit.runs.preparation import first_prompts, prepare
-from rlkit.runs.recipe import load_recipe
 from tests.kit import episodes, oracle
 from tests.kit.commands import command, largest_difference, lines, rlkit, run, write_recipe
 from tests.kit.device import PretendDevice

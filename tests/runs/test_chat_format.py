@@ -7,12 +7,12 @@ import pytest
 import trl
 from transformers import GenerationConfig
 
-from rlkit.errors import InputError
-from rlkit.rollouts.tokenizing import ChatTokenizer
-from rlkit.runs.bundled import bundled
-from rlkit.runs.chat_format import is_chat_model
-from rlkit.runs.preparation import build_trainer, first_prompts, prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.common.errors import InputError
+from rlkit.recipe.bundled import bundled
+from rlkit.recipe.chat_format import is_chat_model
+from rlkit.recipe.inputs import build_trainer, first_prompts, prepare
+from rlkit.recipe.recipe import load_recipe
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from tests.kit.commands import rlkit, write_recipe
 from tests.kit.models import EOS, save_tiny, tokenizer
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from rlkit import checkpoints
-from rlkit.runs.folder import RunFolder
+from rlkit.store import checkpoints
+from rlkit.store.run_folder import RunFolder
 from tests.kit import stored
 from tests.kit.commands import largest_difference, lines, rlkit, write_recipe
 

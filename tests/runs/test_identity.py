@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlkit.runs.folder import RunFolder
+from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import REWARDS, largest_difference, lines, rlkit, write_recipe
 from tests.kit.models import save_tiny
 

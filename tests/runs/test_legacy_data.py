@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlkit.errors import InputError
-from rlkit.runs.folder import RunFolder
-from rlkit.runs.identity import data_facts
-from rlkit.runs.overrides import parse_overrides
-from rlkit.runs.preparation import prepare
-from rlkit.runs.recipe import load_recipe
-from rlkit.runs.resuming import standing
-from rlkit.runs.targets import find_target
+from rlkit.common.errors import InputError
+from rlkit.jobs.resume import standing
+from rlkit.jobs.targets import find_target
+from rlkit.recipe.flags import parse_overrides
+from rlkit.recipe.inputs import prepare
+from rlkit.recipe.recipe import load_recipe
+from rlkit.store.fingerprints import data_facts
+from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import lines, rlkit, write_recipe
 
 # What rlkit 0.1.0 recorded for the rows below.

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlkit.runs.folder import RunFolder
-from rlkit.runs.migrations import corrections_for
-from rlkit.runs.preparation import first_prompts, prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.recipe.inputs import first_prompts, prepare
+from rlkit.recipe.recipe import load_recipe
+from rlkit.store.migrations import corrections_for
+from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import largest_difference, lines, rlkit
 
 KL = "the KL in the reward is not scaled"

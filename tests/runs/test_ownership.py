@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rlkit.errors import InputError
-from rlkit.ownership import Ledger
-from rlkit.runs.folder import RunFolder
+from rlkit.common.errors import InputError
+from rlkit.store.ledger import Ledger
+from rlkit.store.run_folder import RunFolder
 from tests.kit import stored
 from tests.kit.commands import REWARDS, largest_difference, lines, rlkit, write_recipe
 from tests.kit.models import tiny

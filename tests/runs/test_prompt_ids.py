@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from rlkit.errors import InputError
-from rlkit.rollouts.tokenizing import ChatTokenizer
-from rlkit.runs.preparation import build_trainer, first_prompts, prepare
-from rlkit.runs.recipe import load_recipe
+from rlkit.common.errors import InputError
+from rlkit.recipe.inputs import build_trainer, first_prompts, prepare
+from rlkit.recipe.recipe import load_recipe
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from tests.kit.commands import write_recipe
 from tests.kit.models import tokenizer
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkit import GRPOConfig
-from rlkit.cli.keys import CHANGED
-from rlkit.errors import InputError
-from rlkit.runs import yaml_file
-from rlkit.runs.bundled import bundled
-from rlkit.runs.keys import FIELDS
-from rlkit.runs.overrides import parse_overrides
-from rlkit.runs.recipe import load_recipe
-from rlkit.runs.spellings import MEANS
+from rlkit.cli.keys_command import CHANGED
+from rlkit.common import yaml_file
+from rlkit.common.errors import InputError
+from rlkit.recipe.bundled import bundled
+from rlkit.recipe.flags import parse_overrides
+from rlkit.recipe.key_types import FIELDS
+from rlkit.recipe.recipe import load_recipe
+from rlkit.recipe.spellings import MEANS
 
 START = "model_name_or_path: some/model\ntask: largest\n"
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlkit.runs.folder import RunFolder
+from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import largest_difference, lines, rlkit, write_recipe
 
 

@@ -14,8 +14,8 @@ from huggingface_hub import HfApi
 from pyarrow import parquet
 
 from rlkit import GRPOConfig
-from rlkit.errors import InputError, RunError
-from rlkit.secrets import conceal, masked, reveal, without_secrets
+from rlkit.common.errors import InputError, RunError
+from rlkit.common.secrets import conceal, masked, reveal, without_secrets
 from tests.kit.commands import REWARDS, command, environment, rlkit, run, warm_python, write_recipe
 from tests.kit.hub import mock_hub
 from tests.kit.models import tiny

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlkit
-from rlkit import checkpoints
+from rlkit.store import checkpoints
 from tests.kit import stored
 from tests.kit.exactness import TOLERANCE
 from tests.kit.scripted import Script, make_trainer

@@ -12,7 +12,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM
 
-from rlkit.errors import InputError, NonFiniteError
+from rlkit.common.errors import InputError, NonFiniteError
 from rlkit.rollouts.episodes import ending
 from rlkit.rollouts.types import trajectories_of
 from rlkit.update.rollout import Rollout

@@ -12,7 +12,7 @@ from peft import LoraConfig
 from trl.extras.profiling import profiling_decorator
 
 from rlkit import GRPOConfig, GRPOTrainer
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from rlkit.trainers import overrides
 from tests.kit.models import relative_error, tiny, tokenizer, weights
 from tests.kit.scripted import BASE, Script, logged, make_trainer, numbered, scripted_reward

@@ -6,7 +6,7 @@ from peft import AutoPeftModelForSequenceClassification, LoraConfig
 from transformers import AutoModelForSequenceClassification
 
 from rlkit import PPOConfig, PPOTrainer
-from rlkit.errors import InputError
+from rlkit.common.errors import InputError
 from tests.kit import oracle
 from tests.kit.exactness import TOLERANCE, assert_exact
 from tests.kit.models import relative_error, save_tiny, tiny, weights, with_lora

@@ -5,7 +5,7 @@ from statistics import mean, stdev
 import pytest
 
 from rlkit.rewards.steps import split_steps
-from rlkit.rollouts.filtering import is_flat
+from rlkit.rollouts.filter import is_flat
 from tests.kit.models import EOS, VOCABULARY, tiny, tokenizer
 from tests.kit.scripted import first_groups, first_rollout, logged, make_trainer
 

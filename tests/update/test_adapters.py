@@ -8,8 +8,8 @@ import torch
 from peft import IA3Config, LoftQConfig, LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from rlkit.errors import InputError
-from rlkit.update import reference, start
+from rlkit.common.errors import InputError
+from rlkit.policy import reference, start
 from tests.kit import oracle
 from tests.kit.commands import lines, rlkit, write_recipe
 from tests.kit.exactness import TOLERANCE

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlkit.update.balancing import balance
+from rlkit.update.balance import balance
 from tests.kit.models import tiny, weights
 from tests.kit.scripted import Script, make_trainer
 

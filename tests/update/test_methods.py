@@ -10,9 +10,9 @@ import trl
 from transformers import AutoModelForCausalLM
 
 from rlkit import GRPOConfig
-from rlkit.config.methods import call_by_name
-from rlkit.errors import InputError, NonFiniteError
+from rlkit.common.errors import InputError, NonFiniteError
 from rlkit.objective.surrogates import SURROGATES
+from rlkit.usercode.methods import call_by_name
 from tests.kit import methods, oracle
 from tests.kit.commands import largest_difference, lines, rlkit, write_recipe
 from tests.kit.exactness import TOLERANCE, assert_exact

@@ -1,0 +1,86 @@
+"""Which runs may count as seeds of one arm, and whose scores measure the same thing."""
+
+from typing import Any
+
+from rlkit.store.migrations import changes_scores, in_words
+from rlkit.store.relocation import CODE_KEYS, MODEL_KEYS
+from rlkit.store.run_folder import Record, last_code
+
+REWARD_KEYS = (
+    "reward_funcs",
+    "reward_weights",
+    "reward_model_name_or_path",
+    "reward_model_label",
+    "reward_ensemble",
+    "environment",
+)
+# Arms that differ in these ask the same held-out questions in other words.
+WORDING_KEYS = ("prompt_template", "system_prompt", "use_chat_template", "dataset_prompt_column", "tools")
+
+
+def why_apart(one: Record, other: Record) -> str | None:
+    """Why two runs with the same settings are not seeds of one arm. What a run did not record counts as equal."""
+    if corrected := set(one.uncorrected) ^ set(other.uncorrected):
+        return f"only one is from before this correction: {in_words(sorted(corrected))}"
+    if one.uncorrected and one.facts.get("migrated_at_step") != other.facts.get("migrated_at_step"):
+        return f"they took different numbers of steps before this correction: {in_words(one.uncorrected)}"
+    for key, data in (("data_fingerprint", "training"), ("held_out_fingerprint", "held-out")):
+        if _differing(one.facts, other.facts, key):
+            return f"their {data} prompts or answers differ"
+    columns = [run.facts.get("column_fingerprints", {}) for run in (one, other)]
+    for rows in _differing(columns[0], columns[1]):
+        if edited := _differing(columns[0][rows], columns[1][rows]):
+            return f"their data differs in the column `{edited[0]}`"
+    if edited := _differing(_code_versions(one.facts), _code_versions(other.facts)):
+        return f"{edited[0]} was not the same"
+    models = [{key: run.facts.get("source_fingerprints", {}).get(key) for key in MODEL_KEYS} for run in (one, other)]
+    known = [{key: digests for key, digests in own.items() if digests and all(digests)} for own in models]
+    return next((f"the files of their `{key}` differ" for key in _differing(known[0], known[1])), None)
+
+
+def why_incomparable(one: Record, other: Record, metric: str) -> str | None:
+    """Why the difference between two runs' held-out scores says nothing about their training, with the fix."""
+    reasons = []
+    if _differing(one.facts, other.facts, "held_out_fingerprint") and not _only_reworded(one, other):
+        reasons.append("They were scored on different held-out prompts: hold out the same ones.")
+    rewards = [[run.settings.get(key) or None for key in REWARD_KEYS] for run in (one, other)]
+    if metric == "reward" and rewards[0] != rewards[1]:
+        reasons.append("They have different rewards: name one that both have in a sweep's `metric`.")
+    if metric not in ("kl", "length"):
+        if corrected := sorted(_scored_without(one) ^ _scored_without(other)):
+            reasons.append(f"Only one was scored before this correction: {in_words(corrected)}. Train it again.")
+        edited = [name for name in _differing(last_code(one.facts), last_code(other.facts)) if _may_score(one, name)]
+        reasons += [f"{name} was not the same when they were scored: train the earlier one again." for name in edited]
+    return " ".join(reasons) or None
+
+
+def _differing(one: dict[str, Any], other: dict[str, Any], *keys: str) -> list[str]:
+    """Of `keys`, or of all, those that both have with different values."""
+    return [key for key in keys or one if one.get(key) and other.get(key) and one[key] != other[key]]
+
+
+def _code_versions(facts: dict[str, Any]) -> dict[str, list[str]]:
+    """Each file's fingerprints, in the order that the run had them."""
+    versions = {file: [first] for file, first in facts.get("code_fingerprints", {}).items()}
+    for change in facts.get("code_changes", []):
+        versions.setdefault(change["file"], []).append(change["fingerprint"])
+    return versions
+
+
+def _only_reworded(one: Record, other: Record) -> bool:
+    def rows(run: Record) -> Any:
+        columns = run.facts.get("column_fingerprints", {}).get("held_out", {})
+        source = [run.settings.get(key) for key in ("eval_dataset_name", "dataset_name", "task", "max_eval_samples")]
+        return columns.get("solution") or source
+
+    return any(one.settings.get(key) != other.settings.get(key) for key in WORDING_KEYS) and rows(one) == rows(other)
+
+
+def _scored_without(run: Record) -> set[str]:
+    return set() if "migrated_at_step" in run.facts else {name for name in run.uncorrected if changes_scores([name])}
+
+
+def _may_score(run: Record, file: str) -> bool:
+    """A file that holds only an `advantage` or a `surrogate` has no say in a score."""
+    naming = {key for key in CODE_KEYS if f"{file}:" in str(run.settings.get(key))}
+    return not naming or not naming <= {"advantage", "surrogate"}

@@ -1,0 +1,116 @@
+"""The recipe keys that say where prompts come from and how they are written."""
+
+from dataclasses import dataclass
+
+from rlkit.common.declarations import described
+from rlkit.common.errors import InputError, nearest
+from rlkit.rewards import gym
+
+AUTO = "auto"
+# What rlkit refuses or corrects, unless `dataset_allow` says that it is meant.
+ALLOWANCES = ("bare_text", "double_template", "hidden_options", "option_positions", "shown_answer", "total_row")
+
+
+@dataclass
+class DataSettings:
+    dataset_name: str | None = described(
+        None,
+        "A file, a Hub data set, or a folder that is laid out like one or was written by `save_to_disk`.",
+        topic="Data",
+    )
+    dataset_config: str | None = described(
+        None,
+        "The data set's configuration. It applies to `eval_dataset_name` too, unless training uses another data set.",
+    )
+    dataset_train_split: str = described(
+        "train", "A split, or a slice such as `train[:1000]`, also of a file or a task."
+    )
+    dataset_test_split: str = described("test", "The split or slice that is held out.")
+    dataset_streaming: bool = described(
+        False, "Not supported: rlkit needs every row, to keep held-out prompts out of training."
+    )
+    eval_dataset_name: str | None = described(
+        None, "A file or data set of held-out rows. A data set gives its test split, or its only split."
+    )
+    dataset_encoding: str | None = described(
+        None, "The encoding of the files of `dataset_name`, such as `cp1252`. By default they must be Unicode."
+    )
+    eval_dataset_encoding: str | None = described(None, "The same for `eval_dataset_name`.")
+    dataset_infer_types: bool = described(
+        False, "Let `datasets` parse the CSV and JSON files of a Hub data set. It guesses types, so `007` becomes 7."
+    )
+    task: str | None = described(
+        None, "A built-in task, or `reasoning_gym/NAME`. Set this or `dataset_name`, not both."
+    )
+    task_kwargs: dict | None = described(None, "The settings of a reasoning-gym task.")
+    datasets: list[dict] | None = described(
+        None, "Not supported: join the data sets, and name the result in `dataset_name`."
+    )
+    test_split_size: float | None = described(
+        None, "Hold out this share of the distinct training prompts, or this many if it is 1 or more."
+    )
+    dataset_prompt_column: str = described("prompt", "The column that holds text or chat messages.")
+    dataset_answer_column: str | None = described(
+        AUTO, "The column that holds the answer. `column.field` reaches into an object, and null means no answers."
+    )
+    dataset_decimal_comma: bool | None = described(None, "Whether a comma in an answer marks decimals.")
+    dataset_plain_messages: bool = described(False, "Keep only the `role` and `content` of a prompt's messages.")
+    dataset_allow: list[str] | None = described(
+        None, f"What looks like a mistake in the data, but is meant. Any of: `{'`, `'.join(ALLOWANCES)}`."
+    )
+    prompt_template: str | None = described(None, "Text with `{column}` placeholders.")
+    system_prompt: str | None = described(None, "A system message. It replaces one that the row has.")
+    use_chat_template: bool | None = described(
+        None,
+        "Send a text prompt as a user message. By default that is done for a chat model, and where the recipe sets "
+        "`system_prompt`, `chat_template` or tools.",
+    )
+    max_eval_samples: int = described(200, "How many held-out prompts are scored. 0 scores none.")
+    eval_on_spare: bool = described(
+        False, "Score the held-out prompts that are beyond `max_eval_samples`. A sweep sets this for its tuning runs."
+    )
+    legacy_data: bool = described(False, "Read the data as rlkit 0.1.0 did.")
+
+    def allows(self, allowance: str) -> bool:
+        return self.legacy_data or allowance in (self.dataset_allow or ())
+
+    def check(self, optional: bool = False) -> None:
+        """Refuse what is unsupported or contradictory, without reading any data."""
+        if self.dataset_streaming:
+            raise InputError(
+                "`dataset_streaming` is not supported: rlkit needs every row to keep held-out prompts out of training. "
+                "Remove the key. To use part of a large set, write `dataset_train_split: train[:10000]`."
+            )
+        if self.datasets:
+            raise InputError(
+                "`datasets` (a mixture) is not supported. Remove the key, join the sets with "
+                "`datasets.concatenate_datasets`, save them with `to_parquet`, and name that file in `dataset_name`."
+            )
+        if self.task and self.dataset_name:
+            raise InputError(
+                f"Both `task: {self.task}` and `dataset_name: {self.dataset_name}` are set. Set one of them to null."
+            )
+        if not self.task and not self.dataset_name and not optional:
+            raise InputError("There is no data. Set `dataset_name` to a file or a Hub data set, or set `task`.")
+        if self.task_kwargs and not (self.task or "").startswith(gym.PREFIX):
+            raise InputError(f"`task_kwargs` configures a `task: {gym.PREFIX}NAME`, and there is none. Leave it out.")
+        for word in self.dataset_allow or ():
+            if word not in ALLOWANCES:
+                choices = ", ".join(ALLOWANCES)
+                raise InputError(f"`dataset_allow` has `{word}`.{nearest(word, ALLOWANCES)} Choose among: {choices}.")
+        if self.max_eval_samples < 0:
+            raise InputError(f"`max_eval_samples` is {self.max_eval_samples}. Give a count, or 0 to score nothing.")
+        if self.system_prompt and self.use_chat_template is False:
+            raise InputError(
+                "`system_prompt` needs the chat template, but `use_chat_template` is false. "
+                "Remove one of them, or move the text into `prompt_template`."
+            )
+        if (size := self.test_split_size) is not None:
+            if not size > 0 or (size >= 1 and size % 1 != 0):
+                raise InputError(f"`test_split_size` is {size}. Give a share between 0 and 1, or a whole row count.")
+            if self.eval_dataset_name:
+                raise InputError("`test_split_size` and `eval_dataset_name` both choose the held-out rows. Remove one.")
+            if self.dataset_test_split != DataSettings.dataset_test_split and not self.legacy_data:
+                raise InputError(
+                    "`test_split_size` and `dataset_test_split` both choose the held-out rows. Remove one."
+                )

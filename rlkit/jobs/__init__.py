@@ -1,0 +1,1 @@
+"""Train, evaluate and export. The Python API is these functions."""

@@ -1,0 +1,70 @@
+"""Run the monitors during training, and keep the best model."""
+
+import math
+from typing import Any
+
+from datasets import Dataset
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from rlkit.common.terminal import note
+from rlkit.common.world import all_gather
+from rlkit.jobs.alarms import new_alarms
+from rlkit.jobs.history import History
+from rlkit.store.atomic import read_json, write_json
+from rlkit.store.run_folder import RunFolder
+from rlkit.trainers.grpo_trainer import GRPOTrainer
+
+
+class Watcher(TrainerCallback):
+    """Add it on every process. `stop_on` holds names of monitors, `hacking` or `health`, or is true for all."""
+
+    def __init__(self, folder: RunFolder, stop_on: list[str] | bool) -> None:
+        self.folder, self.stop_on = folder, stop_on
+        self.stopped_by: str | None = None
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        sequence_ratio = args.importance_sampling_level == "sequence"
+        self.history = History(args.generation_batch_size, args.num_generations, sequence_ratio)
+        self.raised: set[str] = set()
+        if state.is_world_process_zero:
+            self.raised = {alarm["monitor"] for alarm in self.folder.log("alarms")}
+            before = {f"eval_{name}": value for name, value in self.folder.evaluation().get("before", {}).items()}
+            for record in (before, *self.folder.log("metrics")):
+                self.history.add(record)
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
+        if "train_runtime" in logs:
+            return
+        reasons = []
+        if state.is_world_process_zero:
+            self.history.add(logs)
+            for alarm in new_alarms(self.history, self.raised):
+                self.raised.add(alarm["monitor"])
+                self.folder.append_log("alarms", [{"step": state.global_step, **alarm}])
+                note(f"Alarm at step {state.global_step}, {alarm['monitor']}: {alarm['message']}")
+                if self.stop_on is True or {alarm["monitor"], alarm["kind"]} & set(self.stop_on or []):
+                    reasons.append(alarm["monitor"])
+        if self.stop_on and (reasons := all_gather(reasons)[0]):
+            self.stopped_by = reasons[0]
+            control.should_save = control.should_training_stop = True
+
+
+class BestKeeper(TrainerCallback):
+    """At each evaluation, scores prompts that the final score does not use, and saves the best model in best/."""
+
+    def __init__(self, trainer: GRPOTrainer, folder: RunFolder, prompts: Dataset) -> None:
+        self.trainer, self.prompts = trainer, prompts
+        self.record = folder.path / "best" / "best.json"
+
+    def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        metrics = self.trainer.evaluate_prompts(self.prompts).metrics
+        name = "accuracy" if "accuracy" in metrics else "reward"
+        improved = metrics[name] > read_json(self.record).get("score", -math.inf)  # which NaN never is
+        if not all_gather(improved)[0]:
+            return
+        with self.trainer.drafting("best", replaces=["best/*"]) as draft:
+            self.trainer.write_model(draft / "best", with_critic=False)
+            if state.is_world_process_zero:
+                facts = {"step": state.global_step, "metric": name, "score": metrics[name], "n": metrics["n"]}
+                write_json(draft / "best" / "best.json", facts)
+        self.trainer.accelerator.wait_for_everyone()

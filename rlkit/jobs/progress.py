@@ -1,0 +1,71 @@
+"""What a run shows while it trains."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from rlkit.common.terminal import console, note, say
+
+SHOWN = {"reward": "reward {:.3f}", "kl": "KL {:.4f}", "frac_reward_zero_std": "flat groups {:.0%}"}
+ROLLOUTS_WITHOUT_SIGNAL = 3
+
+
+class ProgressBar(TrainerCallback):
+    """A live bar in a terminal, and about twenty lines in a log."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, float] = {}
+        self._next_line = 0
+        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=console(), refresh_per_second=2, disable=not console().is_terminal)
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._first_step, self._start = state.global_step, time.monotonic()
+        self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
+        self._bar.start()
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
+        if "loss" not in logs:
+            return
+        self._values |= {name: logs[name] for name in SHOWN if logs.get(name) is not None}
+        step, total = state.global_step, state.max_steps
+        left = (time.monotonic() - self._start) / (step - self._first_step) * (total - step)
+        shown = [form.format(self._values[name]) for name, form in SHOWN.items() if name in self._values]
+        text = "  ".join([*shown, f"{timedelta(seconds=round(left))} left"])
+        self._bar.update(self._task, completed=step, description=text)
+        if self._bar.disable and (step == total or step >= self._next_line):
+            self._next_line = step + total // 20
+            say(f"step {step}/{total}  {text}")
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+class SignalWarning(TrainerCallback):
+    """Says so when a run's first rollouts have nothing to learn from."""
+
+    def __init__(self) -> None:
+        self._silent: int | None = 0
+
+    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
+        if self._silent is None or "completions/mean_length" not in logs:
+            return
+        flat = logs["frac_reward_zero_std"] == 1 if "frac_reward_zero_std" in logs else not logs.get("reward_std")
+        self._silent = self._silent + 1 if flat else None
+        if self._silent == ROLLOUTS_WITHOUT_SIGNAL:
+            self._warn()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        if self._silent:
+            self._warn()
+
+    def _warn(self) -> None:
+        self._silent = None
+        note(
+            "Warning: the rewards give no signal. So far the completions of each prompt have all had the same reward. "
+            "Read some in rollouts.jsonl, or run `rlkit doctor` on the recipe."
+        )

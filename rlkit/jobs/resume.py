@@ -1,0 +1,191 @@
+"""Decide what a command means for a folder that may already hold a run."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from rlkit.common.errors import InputError
+from rlkit.common.yaml_file import Layer, dump
+from rlkit.recipe.recipe import Recipe, load_recipe, peek
+from rlkit.rollouts.reward_set import as_list
+from rlkit.store import checkpoints
+from rlkit.store.fingerprints import is_model_entry, source_digest
+from rlkit.store.migrations import READING_KEYS
+from rlkit.store.relocation import PATH_KEYS, split_function
+from rlkit.store.run_folder import RunFolder, is_old
+
+LAYOUT_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
+FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
+LENGTH_KEYS = ("max_steps", "num_train_epochs")
+# These say where and how a run is carried out and recorded, and not what it learns.
+FREE_KEYS = frozenset(
+    """output_dir run_name report_to project disable_tqdm log_level log_completions num_completions_to_print
+    save_strategy save_steps save_total_limit push_to_hub hub_model_id use_cpu dataloader_pin_memory ddp_timeout
+    per_device_eval_batch_size activation_checkpointing activation_checkpointing_kwargs fast_path pad_to_multiple_of
+    vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization monitors stop_on_alarm
+    vllm_group_port vllm_server_timeout logging_steps logging_strategy logging_first_step reward_warning_seconds
+    hub_strategy hub_always_push hub_private_repo hub_revision sampling_token_budget compile_decoder
+    max_concurrent_calls call_timeout eval_kl dataset_encoding eval_dataset_encoding
+    """.split()
+)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`holds_run` is false for a folder with nothing to keep, and `finished` true if there is nothing left to do."""
+
+    holds_run: bool = False
+    finished: bool = False
+
+
+def load_to_resume(source: str, layers: Sequence[Layer], processes: int = 1) -> Recipe:
+    """The recipe, with the defaults that the run in its `output_dir` had, if an earlier rlkit began that."""
+    folder = RunFolder(Path(peek(source, layers, "output_dir")["output_dir"]).expanduser())
+    recipe = load_recipe(source, layers, processes, defaults := defaults_of(folder))
+    recipe.notes += notes_on(defaults, recipe, folder.path)
+    return recipe
+
+
+def defaults_of(folder: RunFolder) -> dict[str, Any]:
+    """Empty unless the folder holds a run that needs other defaults than today's."""
+    with suppress(InputError):  # a damaged run is for `standing` to report
+        if os.path.isfile(folder.path / "run.json") and not _is_void(folder, folder.facts()):
+            return folder.record().old_defaults()
+    return {}
+
+
+def notes_on(defaults: dict[str, Any], recipe: Recipe, path: Path) -> list[str]:
+    """Names the defaults that a user would notice. All of them go into the run's recipe.yaml."""
+    noticed = ("legacy_data", "use_chat_template", "dataset_answer_column", "dataset_encoding")
+    kept = {key: value for key, value in defaults.items() if key in READING_KEYS and key not in recipe.places}
+    named = ", ".join(f"`{line}`" for line in dump({key: kept[key] for key in noticed if key in kept}).splitlines())
+    how = f", with {named}" if kept.keys() & noticed else ""
+    return [f"An earlier rlkit started {path}, so its data is read as it was then{how}."] if kept else []
+
+
+def from_its_weights(folder: RunFolder) -> str:
+    """A sentence, with a space after it, on starting a new run where this one is. Empty if it has saved nothing."""
+    whole = folder.path if any(folder.path.glob("*.safetensors")) else None
+    weights = whole if folder.facts().get("status") == "finished" else checkpoints.newest_complete(folder.path)
+    if not (weights := weights or whole):
+        return ""
+    return f"To go on from its weights, pass `--model_name_or_path {weights}` and a new `--output_dir`. "
+
+
+def _is_void(folder: RunFolder, facts: dict[str, Any]) -> bool:
+    """Whether the run failed before its first step, or a sweep saw it die before it had saved its settings."""
+    gave_up = facts.get("status") == "failed" or (facts.get("error") and "recipe_processes" not in facts)
+    return bool(gave_up) and not folder.ledger.owned("checkpoint-*") and not folder.log("metrics")
+
+
+def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str = FIX) -> Standing:
+    """Raises if the folder holds another run. Keeps the run's global batch if the number of processes has changed."""
+    facts = folder.facts()
+    if not facts:
+        if folder.ledger.owned("run.json"):
+            raise InputError(f"{folder.path / 'run.json'} is damaged. Restore it from a copy. Or: {fix}")
+        if folder.has_weights():
+            raise InputError(f"{folder.path} holds a model or checkpoints that are not an rlkit run's. {fix}")
+        return Standing()
+    if _is_void(folder, facts):
+        return Standing()
+
+    saved, now = folder.settings(), recipe.settings
+    if lost := [key for key in (*LAYOUT_KEYS, *LENGTH_KEYS, "model_name_or_path") if key not in saved]:
+        raise InputError(
+            f"{folder.path / 'recipe.yaml'} is damaged: it lacks `{lost[0]}`. Restore it from a copy. Or: {fix}"
+        )
+    ignored = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS, *PATH_KEYS}
+    if is_old(facts) or saved["legacy_data"]:
+        ignored |= READING_KEYS  # their defaults have changed, so the prompts and answers themselves decide
+    differing = _fit_batch(saved, facts["recipe_processes"], recipe)
+    differing += [key for key in saved if key in now and key not in ignored and saved[key] != now[key]]
+    longer = _length(now, facts) > _length(saved, facts)
+    if not longer and _length(now, facts) != _length(saved, facts):
+        differing += [key for key in LENGTH_KEYS if saved[key] != now[key]]
+    if differing:
+        changes = "; ".join(f"`{key}` was {saved[key]}, is {now[key]}" for key in differing)
+        raise InputError(f"{folder.path} holds a run with other settings: {changes}. {fix}")
+    if change := _other_data(facts, data):
+        if saved["legacy_data"] and not recipe.data.legacy_data:
+            fix = f"An earlier rlkit started it: pass `--legacy_data true` to read the data as it did. Or: {fix}"
+        elif is_old(facts):
+            saved_recipe = f"`rlkit train {folder.path / 'recipe.yaml'}` has the settings that it read its data with"
+            fix = f"An earlier rlkit started it: {saved_recipe}. Or: {fix}"
+        raise InputError(f"{folder.path} holds a run whose {change}. {fix} {from_its_weights(folder)}".strip())
+    if not is_old(facts) and (change := other_columns(facts, data)):
+        raise InputError(f"{folder.path} holds a run whose {change}. {fix}")
+    return Standing(holds_run=True, finished=facts["status"] == "finished" and not longer)
+
+
+def _length(settings: dict[str, Any], facts: dict[str, Any]) -> float:
+    """In optimizer steps."""
+    return settings["max_steps"] if settings["max_steps"] > 0 else settings["num_train_epochs"] * facts["epoch_steps"]
+
+
+def _other_data(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
+    """Where a file is does not matter."""
+    if facts["data_fingerprint"] != data["data_fingerprint"]:
+        return "`dataset_name` had other prompts or answers"
+    if facts.get("held_out_fingerprint", data["held_out_fingerprint"]) != data["held_out_fingerprint"]:
+        return "held-out data had other prompts or answers, so its scores could not be compared"
+    return None
+
+
+def other_columns(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
+    """A run of rlkit 0.1.0 has no fingerprints of these."""
+    for name, before in facts.get("column_fingerprints", {}).items():
+        now = data["column_fingerprints"].get(name, {})
+        if edited := [f"`{column}`" for column in before | now if before.get(column) != now.get(column)]:
+            return f"{'training' if name == 'train' else 'held-out'} data had other values in {', '.join(edited)}"
+    return None
+
+
+def check_sources(folder: RunFolder, recipe: Recipe, sources: dict[str, list[str | None]], fix: str = FIX) -> None:
+    """Raises if the run had other models or functions."""
+    saved, digests = folder.settings(), folder.facts().get("source_fingerprints")
+    for key, current in sources.items():
+        names = as_list(saved.get(key)), as_list(recipe.settings[key])
+        for was, name, before, now in zip_longest(*names, (digests or {}).get(key, []), current):
+            if digests is None and was and was != name:  # format 1 has no digests, but the files may still be there
+                before = source_digest(key, was) if os.path.exists(split_function(was)[0]) else None
+            if was and name and before and before == now:
+                continue
+            if not (was and name and _same_place(was, name, exactly=digests is not None or before is not None)):
+                change = f"`{key}` was {saved.get(key)}, is {recipe.settings[key]}"
+                raise InputError(f"{folder.path} holds a run with other settings: {change}. {fix}")
+            if before and now and is_model_entry(key, name):  # a function may be edited, and that is recorded
+                raise InputError(f"{folder.path} holds a run whose `{key}`, {name}, had other files. {fix}")
+
+
+def _same_place(saved: str, now: str, exactly: bool) -> bool:
+    """Format 1 knows neither the content of a file nor where its project was, so there its name must do."""
+    if now in (saved, os.path.abspath(saved)):
+        return True
+    return not exactly and os.path.isabs(saved) and Path(saved).name == Path(now).name
+
+
+def _fit_batch(saved: dict[str, Any], processes: int, recipe: Recipe) -> list[str]:
+    """The batch keys that make the global batch differ from the saved run's."""
+    args = recipe.args
+    size, accumulation, steps = (saved[key] for key in LAYOUT_KEYS)
+    rows, parts = size * accumulation * processes, steps // accumulation
+    unchanged = (args.per_device_train_batch_size, args.gradient_accumulation_steps) == (size, accumulation)
+    if unchanged and args.world_size != processes:
+        share, left = divmod(rows, args.world_size)
+        if left:
+            raise InputError(
+                f"This run takes {rows} completions a step. Launch a number of processes that divides that."
+            )
+        args.per_device_train_batch_size = max(n for n in range(1, size + 1) if share % n == 0)
+        args.gradient_accumulation_steps = share // args.per_device_train_batch_size
+        args.steps_per_generation, args.generation_batch_size = parts * args.gradient_accumulation_steps, parts * rows
+        if not recipe.given.get("kl_horizon"):  # its default follows the batch
+            args.kl_horizon = recipe.settings["kl_horizon"] = saved["kl_horizon"]
+    if (args.generation_batch_size, args.parts) == (rows * parts, parts):
+        return []
+    return [key for key in LAYOUT_KEYS if saved[key] != recipe.settings[key]]

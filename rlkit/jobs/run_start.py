@@ -1,0 +1,165 @@
+"""Make a run's folder ready: for a new run, or to go on from a checkpoint. Only the main process does this."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlkit.common.errors import InputError
+from rlkit.common.terminal import note, say
+from rlkit.config.launch import zero_stage
+from rlkit.jobs.resume import LENGTH_KEYS, Standing, check_sources, from_its_weights, other_columns
+from rlkit.recipe.recipe import Recipe
+from rlkit.rollouts.reward_set import as_list
+from rlkit.rollouts.stream import is_chat
+from rlkit.store import checkpoints
+from rlkit.store.atomic import FORMAT_VERSION, checkpoints_in
+from rlkit.store.file_names import RUN_FILES
+from rlkit.store.fingerprints import code_fingerprints, source_facts
+from rlkit.store.ledger import CARD
+from rlkit.store.migrations import READING_KEYS, changes_scores, corrections_for, in_words
+from rlkit.store.relocation import PATH_KEYS
+from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.trainers.saver import ELSEWHERE, MODEL_FILES, WEIGHTS, checkpoint_names
+
+PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
+
+
+def check_output_dir(recipe: Recipe, folder: RunFolder) -> None:
+    """Refuse a folder in which the run would replace a file that is not its own, or one of its inputs."""
+    args, run = recipe.args, folder.path.resolve()
+    for key in PATH_KEYS:
+        for name in as_list(recipe.settings[key]):
+            if (source := Path(name).resolve()).is_relative_to(run) and source.exists():
+                within = source.relative_to(run).as_posix()
+                if (source == run and folder.has_weights()) or folder.ledger.owned(within, f"{within}/*"):
+                    raise InputError(
+                        f"`output_dir` {folder.path} holds the `{key}` that this run reads. Choose another."
+                    )
+
+    model = (*MODEL_FILES, "training_args.bin")
+    # Once it is a run's folder, a card that the user has edited is simply kept.
+    card = [CARD] * (CARD not in folder.ledger.entries() and not folder.ledger.owned("run.json"))
+    patterns = [*RUN_FILES, *model, *card]
+    parts = {
+        "critic": (args.has_critic, WEIGHTS),
+        "best": (recipe.run.keep_best, (*model, *card, "best.json")),
+        "completions": (args.log_completions, ["completions_?????.parquet"]),
+    }
+    patterns += [f"{part}/{name}" for part, (written, names) in parts.items() if written for name in names]
+    names = [path.relative_to(folder.path).as_posix() for name in patterns for path in folder.path.glob(name)]
+    plain = [name for name in patterns if not set(name) & set("*?")]  # for links that lead nowhere, and blocked folders
+    blocked = ["completions/table"] * args.log_completions
+    folder.ledger.require_free([*names, *plain, *blocked, *checkpoint_names(folder.path)], ELSEWHERE)
+
+
+def begin(
+    folder: RunFolder, trainer: GRPOTrainer, recipe: Recipe, found: Standing, data: dict[str, Any]
+) -> Path | None:
+    """Returns the checkpoint to go on from. Nothing changes if the run cannot go on."""
+    args, sources = trainer.args, source_facts(recipe)  # only now is a model from the Hub on this machine
+    if found.holds_run:
+        check_sources(folder, recipe, sources)
+    checkpoint = _checkpoint(folder, trainer, found)
+    step = checkpoints.step_of(checkpoint) if checkpoint else 0
+    facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **_machine(trainer)}
+    facts |= data | {
+        "chat_prompts": is_chat(trainer.train_dataset),
+        "source_fingerprints": sources,
+        "format_version": FORMAT_VERSION,
+    }
+    folder.forget_failure()
+
+    if found.holds_run:
+        record, code = folder.record(), code_fingerprints(recipe)
+        rescore = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
+        if record.is_old:
+            facts |= {"old_defaults": record.old_defaults()} | _corrections(record.uncorrected, step)
+            if change := other_columns(record.facts, data):
+                note(f"The run's prompts and answers are the same, but its {change}. Rewards get what the file holds.")
+            rescore = rescore or bool(change) or changes_scores(record.uncorrected)
+        folder.rewind(step)
+        if rescore and folder.evaluation():
+            folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
+        changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
+        folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
+        folder.update(**facts, **_code_history(record.facts, code, step))
+        return checkpoint
+    if checkpoint and folder.path.resolve() == checkpoint.resolve().parent:
+        raise InputError(f"`--overwrite` would delete {checkpoint}. Resume it into another `output_dir`.")
+    if folder.ledger.owned("run.json", "checkpoint-*", *WEIGHTS):
+        folder.clear()
+    folder.save_settings(recipe.settings, recipe.detected)
+    epoch_steps = len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps
+    facts |= {"recipe_processes": args.world_size, "epoch_steps": epoch_steps, "detected": recipe.detected}
+    if checkpoint and (checkpoints.manifest(checkpoint) or {})["format_version"] < FORMAT_VERSION:
+        facts |= _corrections(corrections_for(recipe.settings, data), step)
+    folder.update(**facts, code_fingerprints=code_fingerprints(recipe))
+    return checkpoint
+
+
+def _corrections(names: list[str], step: int) -> dict[str, Any]:
+    """The entries of run.json for a run whose first steps an earlier rlkit took."""
+    if not names or not step:
+        return {}
+    note(f"From step {step + 1} on, these corrections apply to the run: {in_words(names)}.")
+    return {"uncorrected": names, "migrated_at_step": step}
+
+
+def _checkpoint(folder: RunFolder, trainer: GRPOTrainer, found: Standing) -> Path | None:
+    checkpoint = checkpoints.newest_complete(folder.path) if found.holds_run else None
+    if found.holds_run and not checkpoint:
+        _refuse_to_start_over(folder)
+    # A named checkpoint starts a run. Once the run has its own, a restart must not fall back on it.
+    if not checkpoint and trainer.args.resume_from_checkpoint not in (None, "true", "True", "false", "False"):
+        checkpoint = Path(trainer.args.resume_from_checkpoint)
+    if checkpoint:
+        checkpoints.check_resumable(checkpoint, trainer.layout())
+        say(f"Resuming from {checkpoint}.")
+    elif found.holds_run:
+        note(
+            f"{folder.path} has no complete checkpoint, so the run starts again from its first step. "
+            "Any logs so far are kept as `*.earlier.jsonl`."
+        )
+    return checkpoint
+
+
+def _refuse_to_start_over(folder: RunFolder) -> None:
+    """A run that has had checkpoints, or has finished, would lose its metrics and scores by starting again."""
+    sealed = any((path / checkpoints.MANIFEST).exists() for path in checkpoints_in(folder.path))
+    if not sealed and not folder.facts().get("steps"):
+        return
+    raise InputError(
+        f"The run in {folder.path} has no whole checkpoint left to go on from. {from_its_weights(folder)}"
+        "To start it again and lose its results, pass `--overwrite`."
+    )
+
+
+def _code_history(facts: dict[str, Any], now: dict[str, str], step: int) -> dict[str, Any]:
+    """`code_fingerprints` stays that of the first step, and `code_changes` lists each edit with its first step."""
+    first = facts.get("code_fingerprints", {}) if step else now
+    changes = [change for change in facts.get("code_changes", []) if change["step"] <= step]
+    before = first | {change["file"]: change["fingerprint"] for change in changes}
+    for file in [file for file in now if before.get(file, now[file]) != now[file]]:
+        note(f"{file} has been edited. The run goes on, and run.json records the change from step {step + 1}.")
+        changes.append({"step": step + 1, "file": file, "fingerprint": now[file]})
+    return {"code_fingerprints": now | first, "code_changes": changes}
+
+
+def _machine(trainer: GRPOTrainer) -> dict[str, Any]:
+    args, versions = trainer.args, {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    gpu = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else None
+    return {
+        "num_processes": args.world_size,
+        "zero_stage": zero_stage(args),
+        "versions": versions,
+        "hardware": {"device": args.device.type, "gpu": gpu, "cpus": os.cpu_count(), "system": platform.platform()},
+    }

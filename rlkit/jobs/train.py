@@ -1,0 +1,142 @@
+"""Carry out a recipe: start or resume its run, train, score and save."""
+
+import atexit
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from rlkit.common.errors import InputError, RewardError, RunError, counted, is_out_of_memory
+from rlkit.common.terminal import is_main_process, note, say
+from rlkit.common.world import leave, on_main
+from rlkit.config.launch import zero_stage
+from rlkit.jobs.callbacks import BestKeeper, Watcher
+from rlkit.jobs.card import model_card
+from rlkit.jobs.progress import ProgressBar, SignalWarning
+from rlkit.jobs.recorder import Recorder
+from rlkit.jobs.resume import Standing, check_sources, from_its_weights, standing
+from rlkit.jobs.run_start import begin, check_output_dir
+from rlkit.jobs.scores import ScoreBefore, score_before, score_held_out, show_scores
+from rlkit.jobs.stop_signals import IN_SWEEP, Stopper
+from rlkit.recipe.inputs import Prepared, build_trainer, describe_rollout, prepare
+from rlkit.recipe.recipe import Recipe
+from rlkit.store.atomic import read_json
+from rlkit.store.fingerprints import code_fingerprints, data_facts, source_facts
+from rlkit.store.run_folder import RunFolder, is_old, last_code
+from rlkit.trainers.grpo_trainer import GRPOTrainer
+
+
+def train(recipe: Recipe, overwrite: bool = False) -> int:
+    """Returns the exit status: 0, 1 if an alarm stopped the run, or 128 plus the signal that did."""
+    folder = RunFolder(Path(recipe.args.output_dir))
+    try:
+        prepared = prepare(recipe)
+    except InputError as error:
+        if overwrite or not is_old(read_json(folder.path / "run.json")):
+            raise
+        began = f"An earlier rlkit started the run in {folder.path}, which cannot go on until that is solved."
+        raise InputError(f"{error} {began} {from_its_weights(folder)}".strip()) from error
+    data = data_facts(prepared)
+    for message in prepared.notes:
+        note(message)
+    if not overwrite and standing(folder, recipe, data).finished:
+        on_main(lambda: _check_finished(folder, recipe))
+        say(f"The run in {folder.path} has already finished. Raise `max_steps` to extend it, or pass `--overwrite`.")
+        return 0
+    on_main(lambda: check_output_dir(recipe, folder))
+
+    with ExitStack() as stack:
+        on_main(lambda: stack.enter_context(folder.locked()))
+        found = Standing() if overwrite else standing(folder, recipe, data)  # again, now that nobody else writes
+        trainer = build_trainer(prepared)
+        say(_headline(prepared))
+        checkpoint = on_main(lambda: begin(folder, trainer, recipe, found, data))
+        try:
+            with trainer.using_environments():  # the final scores use the same instances
+                return _run(trainer, prepared, folder, checkpoint)
+        except BaseException as error:
+            folder.record_failure("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", _summary(error))
+            raise
+
+
+def _check_finished(folder: RunFolder, recipe: Recipe) -> None:
+    check_sources(folder, recipe, source_facts(recipe))
+    last = last_code(folder.facts())
+    for file, now in code_fingerprints(recipe).items():
+        if last.get(file, now) != now:
+            note(f"{file} has been edited since the run finished.")
+
+
+def _summary(error: BaseException) -> str:
+    text = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, RuntimeError) and "by peer" in text:  # from one that was killed, and could not say so
+        return f"Another process of this job has died, perhaps for lack of memory. This one then got {text}"
+    return text
+
+
+def _headline(prepared: Prepared) -> str:
+    args, model = prepared.recipe.args, prepared.recipe.model
+    sharding = f"ZeRO stage {zero_stage(args)}" if args.deepspeed_plugin else "no ZeRO"
+    kl = f"{args.beta:g} in the {args.kl_placement}" if args.beta else "none"
+    trained = "its adapter" if prepared.recipe.base_model else "LoRA" if model.use_peft else "all weights"
+    precision = model.dtype if args.mixed_precision == "no" else args.mixed_precision
+    return (
+        f"Training {model.model_name_or_path} ({trained}) with {args.algorithm or 'GRPO'} "
+        f"on {counted(args.world_size, 'process')}, {args.device.type}, {precision}, {sharding}.\n"
+        f"{len(prepared.prompts.train):,} prompts; {describe_rollout(args)}. Averaging: {args.loss_aggregation}. "
+        f"Flat groups: {args.zero_variance}. KL: {kl}."
+    )
+
+
+def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> int:
+    trainer.describe = partial(model_card, folder, folder.path)
+    stopper, bar, main = Stopper(), ProgressBar(), is_main_process()
+    run = prepared.recipe.run
+    is_tuning = IN_SWEEP in os.environ and prepared.recipe.data.eval_on_spare  # where only the final score counts
+    watcher = Watcher(folder, run.stop_on_alarm)
+    scores_start = trainer.eval_dataset and not is_tuning
+    if scores_start and checkpoint and on_main(lambda: "before" not in folder.evaluation()):
+        score_before(trainer, folder)  # now, while the trainer still has the starting weights
+    for callback in (
+        stopper,
+        scores_start and ScoreBefore(trainer, folder),
+        *([Recorder(trainer, folder), bar, SignalWarning()] if main else []),
+        run.monitors and watcher,
+        run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),
+    ):
+        if callback:
+            trainer.add_callback(callback)
+    try:
+        with stopper.listening():
+            trainer.train(checkpoint)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RunError) or not is_out_of_memory(error):
+            raise
+        raise RunError("Out of memory for the weights or the optimizer. Set `use_peft`, or shard with ZeRO.") from error
+    except RewardError:
+        trainer.save_finished_steps()  # whatever `save_strategy` says
+        raise
+    finally:
+        bar.close()
+
+    step = trainer.state.global_step
+    if (stopper.signal or watcher.stopped_by) and not trainer.is_done():
+        reason = watcher.stopped_by and f"stopped by the alarm {watcher.stopped_by}"
+        on_main(lambda: folder.update(status="interrupted", steps=step, error=reason))
+        say(f"Stopped after step {step}, with a checkpoint. Run the same command to go on.")
+        return 128 + stopper.signal if stopper.signal else 1
+    if trainer.stream.solved and step < trainer.state.max_steps:
+        note(f"The run ends after step {step}: `skip_solved` has left too few prompts for a rollout.")
+    trainer.save_model()
+    if trainer.eval_dataset:
+        after = score_held_out(trainer)
+        on_main(lambda: folder.save_evaluation(folder.evaluation() | {"after": after}))
+        show_scores(folder.evaluation() | {"after": after})
+    else:
+        say("Nothing was scored, since there are no held-out prompts. Set `eval_dataset_name` or `test_split_size`.")
+    on_main(lambda: folder.update(steps=step))
+    trainer.publish_card()  # now with the scores
+    on_main(lambda: folder.update(status="finished"))
+    say(f"The model is in {folder.path}", "bold")
+    atexit.register(leave)  # only now, since after an error it could wait for a process that is gone
+    return 0

@@ -1,1 +1,0 @@
-"""Alarms, read from the metrics that a run logs."""

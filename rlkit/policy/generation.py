@@ -1,0 +1,61 @@
+"""Decoding with transformers' `generate`, for any model. It draws the same tokens as rlkit's decoder."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+
+from rlkit.policy.batch import padded
+from rlkit.policy.token_choice import Draft, Draws, SamplingParams
+
+
+@torch.no_grad()
+def generate(
+    model: PreTrainedModel, drafts: Sequence[Draft], params: SamplingParams, options: dict[str, Any], synced: bool
+) -> None:
+    """Let `generate` run the model, with rlkit's token as the only candidate.
+
+    `synced` keeps every process calling the model until all have finished, which sharded weights need.
+    """
+    ids, mask = padded([draft.ids for draft in drafts], "left", model.device)
+
+    def impose(_: Tensor, logits: Tensor) -> Tensor:
+        draws = Draws(drafts, 1, params, logits.shape[1], logits.device)
+        tokens = draws.draw(logits)
+        draws.finish()
+        return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
+
+    config = GenerationConfig(
+        max_new_tokens=max(draft.left for draft in drafts),
+        eos_token_id=list(params.stop_ids),
+        pad_token_id=params.stop_ids[0],
+        do_sample=False,
+        **{"use_cache": True, "disable_compile": True, **options},
+    )
+    # `generate` fills whatever is unset from the model's saved settings, so those are hidden from it.
+    saved, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.generate(
+            input_ids=ids,
+            attention_mask=mask,
+            generation_config=config,
+            logits_processor=LogitsProcessorList([impose]),
+            synced_gpus=synced,
+        )
+    finally:
+        model.generation_config = saved
+
+
+def waves(drafts: Sequence[Draft], token_budget: float, context: float) -> list[list[Draft]]:
+    """Consecutive drafts that `generate` can take together: it pads them, and runs all as long as the longest."""
+    result: list[list[Draft]] = []
+    longest, most = 0, 0
+    for draft in drafts:
+        longest, most = max(longest, len(draft.ids)), max(most, draft.left)
+        if not result or (len(result[-1]) + 1) * (longest + most) > token_budget or longest + most > context:
+            result.append([])
+            longest, most = len(draft.ids), draft.left
+        result[-1].append(draft)
+    return result

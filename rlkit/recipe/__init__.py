@@ -1,0 +1,1 @@
+"""A YAML file and flags in, checked settings out."""

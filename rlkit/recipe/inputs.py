@@ -1,0 +1,272 @@
+"""Check a recipe's models, data and rewards before any weights load, and then build its trainer."""
+
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import get_token
+from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from trl import get_quantization_config
+
+from rlkit.common.errors import InputError, counted
+from rlkit.common.secrets import reveal
+from rlkit.common.terminal import note
+from rlkit.config.grpo import GRPOConfig
+from rlkit.config.validation import check_choice
+from rlkit.data.prompts import Prompts, Text, Use, blank_prompt, blank_prompts, load_prompts
+from rlkit.jobs.alarms import MONITORS
+from rlkit.recipe import model_checks
+from rlkit.recipe.chat_format import use_of
+from rlkit.recipe.recipe import Recipe, located
+from rlkit.rewards.golds import check_golds
+from rlkit.rewards.gym import gym_for
+from rlkit.rewards.registry import missing_arguments, names_a_model, resolve_reward
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
+from rlkit.rollouts.checks import check_environments, check_limits, check_tools
+from rlkit.rollouts.environments import Environments
+from rlkit.rollouts.reward_set import check_rewards, is_model
+from rlkit.rollouts.stream import check_dataset
+from rlkit.rollouts.turns import begin_episodes
+from rlkit.rollouts.types import Prompt
+from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.trainers.ppo_trainer import PPOTrainer
+from rlkit.usercode.loader import import_named
+from rlkit.usercode.reward_calls import name_of
+
+
+@dataclass
+class Prepared:
+    recipe: Recipe
+    config: PreTrainedConfig
+    tokenizer: Any
+    prompts: Prompts
+    rewards: list[Callable | str]  # a string names a model
+    step_rewards: list[Callable | str]
+    rollout_func: Callable | None
+    environments: Environments | None
+
+    @property
+    def notes(self) -> list[str]:
+        return self.recipe.notes + self.prompts.notes
+
+    @property
+    def reward_names(self) -> list[str]:
+        """Those of the functions and the environments."""
+        return [
+            *(name_of(func) for func in self.rewards if callable(func)),
+            *(self.environments.rewards if self.environments else ()),
+        ]
+
+
+def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
+    args, run = recipe.args, recipe.run
+    with located(recipe.name, recipe.places):
+        config = model_checks.read_policy_config(recipe)
+        model_checks.check_has_weights("model_name_or_path", recipe.model.model_name_or_path)
+        tokenizer = model_checks.read_tokenizer(recipe)
+        if recipe.has_adapter:
+            model_checks.skeleton(deepcopy(config), recipe)
+        rewards = [*(run.reward_model_name_or_path or []), *_resolve(run.reward_funcs, recipe)]
+        step_rewards = _resolve(run.step_reward_funcs, recipe)
+        environments = _environments(recipe)
+        check_limits(environments, args, run.rollout_func)
+        check_rewards(args, rewards, step_rewards, environments.rewards if environments else ())
+        model_checks.check_other_models(recipe, config, rewards, step_rewards)
+        model_checks.check_reference(recipe, config, tokenizer)
+        rollout_func = _function(run.rollout_func, recipe) if run.rollout_func else None
+        for name in run.stop_on_alarm if isinstance(run.stop_on_alarm, list) else []:
+            check_choice("stop_on_alarm", name, [*MONITORS, "hacking", "health"])
+        if run.stop_on_alarm and not run.monitors:
+            raise InputError("`stop_on_alarm` needs the monitors, and `monitors` is false.")
+        limit = _prompt_limit(recipe, config)
+
+    chat = ChatTokenizer(tokenizer, reveal(args.chat_template_kwargs or {}))
+    prompts = _prompts(recipe, chat, use_of(recipe, config, chat), limit, environments)
+    if recipe.data.eval_on_spare:
+        if prompts.spare is None:
+            most = len(prompts.heldout or [])
+            raise InputError(
+                f"{recipe.name}: `eval_on_spare`, which tuning uses, needs held-out prompts beyond those of the final "
+                f"score. There are {most} in all: set `max_eval_samples: {most // 2}`, or hold out more."
+            )
+        prompts = replace(prompts, heldout=prompts.spare, spare=None)
+    with located(recipe.name, recipe.places):
+        if environments:
+            check_environments(environments, prompts.train, lambda: tokenizer)
+        if rollout_func is None:  # which may add columns of its own
+            _check_columns(prompts.train.column_names + ["environments"] * bool(run.environment), rewards, step_rewards)
+        check_golds(rewards, prompts.heldout, "held-out")
+        if to_train:
+            check_golds(rewards, prompts.train)
+            check_dataset(prompts.train, args)
+            if args.eval_strategy != "no" and prompts.heldout is None:
+                raise InputError("`eval_steps` and `eval_strategy` need held-out prompts. Set `eval_dataset_name`.")
+            if run.keep_best and (args.eval_strategy == "no" or prompts.spare is None):
+                raise InputError(
+                    "`keep_best` needs `eval_steps`, and held-out prompts beyond those of the final score to choose "
+                    "on. Set `max_eval_samples` below their number."
+                )
+    return Prepared(recipe, config, tokenizer, prompts, rewards, step_rewards, rollout_func, environments)
+
+
+def first_prompts(prepared: Prepared, count: int) -> list[list[int]]:
+    """The ids that the trainer samples from, with the tools, and with what an environment adds."""
+    args, rows = prepared.recipe.args, prepared.prompts.train.take(min(count, len(prepared.prompts.train)))
+    chat = ChatTokenizer(prepared.tokenizer, reveal(args.chat_template_kwargs or {}))
+    if not prepared.environments:
+        return [chat.for_row(row).encode([row["prompt"]])[0].tolist() for row in rows]
+    prompts = [Prompt(index, index, row) for index, row in enumerate(rows)]
+    return [e.prompt_ids.tolist() for e in begin_episodes(prompts, prepared.environments, chat, args, held_out=False)]
+
+
+def _environments(recipe: Recipe) -> Environments | None:
+    run, folders = recipe.run, [Path(recipe.name).parent]
+    tools = [import_named(name, "Tool", folders) for name in run.tools or []]
+    return Environments.of(tools, run.environment and import_named(run.environment, "Environment", folders))
+
+
+def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, environments: Environments | None) -> Prompts:
+    data = recipe.data
+    if environments and environments.all_tools:  # whose descriptions count toward the limit
+        with located(recipe.name, recipe.places):
+            check_tools(environments.all_tools, chat.processor, is_chat=data.use_chat_template is not False)
+        chat, data = replace(chat, tools=environments.all_tools), replace(data, use_chat_template=True)
+    as_chat = chat.processor.chat_template if data.use_chat_template is None else data.use_chat_template
+    blank = blank_prompt(bool(as_chat), data.system_prompt)
+    if not data.task and not data.dataset_name:
+        with located(recipe.name, recipe.places):
+            return blank_prompts(data, blank)
+    continued = bool(chat.template_options.get("continue_final_message"))
+    return load_prompts(
+        data,
+        lambda batch, tools=None: _too_long(batch, tools or [None] * len(batch), limit, chat, recipe),
+        continued,
+        blank if environments and environments.kinds else None,
+        use,
+    )
+
+
+def _too_long(prompts: list[Text], tools: list[Any], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
+    """Only the start of a very long text is tokenized, since that may already be far over the limit."""
+    texts, verdicts = dict(enumerate(_rendered(prompts, tools, chat, recipe))), [False] * len(prompts)
+    size = 16 * limit + 1000
+    while texts and limit < math.inf:
+        starts = [text[: int(size)] for text in texts.values()]
+        encoded = chat.tokenizer(starts, add_special_tokens=isinstance(prompts[0], str), verbose=False)["input_ids"]
+        for (row, text), ids in zip(list(texts.items()), encoded, strict=True):
+            if len(text) <= size or len(ids) > 2 * limit + 100:
+                verdicts[row] = len(ids) > limit
+                del texts[row]
+        size *= 4
+    return verdicts
+
+
+def _rendered(prompts: list[Any], tools: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[str]:
+    if isinstance(prompts[0], str):
+        return prompts
+    if not chat.processor.chat_template:
+        raise InputError(
+            f"{recipe.name}: the prompts are chat messages, and `{recipe.model.model_name_or_path}` has no chat "
+            "template. Use text prompts without `system_prompt` and `use_chat_template`, or set `chat_template`."
+        )
+    texts = []
+    with located(recipe.name, {}):
+        for (_, cell), batch in groupby(zip(prompts, tools, strict=True), lambda row: (row[0][-1]["role"], row[1])):
+            texts += chat.for_row({"tools": cell}).apply_template([messages for messages, _ in batch], tokenize=False)
+    return texts
+
+
+def _prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+    room = context - recipe.args.max_completion_length
+    if room < 1:
+        raise InputError(
+            f"`max_completion_length` leaves no room for a prompt in the model's {context} tokens. Lower it."
+        )
+    return min(room, recipe.run.max_prompt_length or room)
+
+
+def _function(name: str, recipe: Recipe) -> Callable:
+    if name in ("accuracy", "reasoning_gym") and (gym := gym_for(recipe.data.task, recipe.data.task_kwargs)):
+        return gym.reward(name)
+    if name == "reasoning_gym":
+        raise InputError("The reward `reasoning_gym` scores the problems of a `task: reasoning_gym/NAME`. Set that.")
+    length = recipe.args.max_completion_length
+    return resolve_reward(name, max_completion_length=length, folders=[Path(recipe.name).parent])
+
+
+def _resolve(names: list[str] | None, recipe: Recipe) -> list[Callable | str]:
+    return [name if names_a_model(name) else _function(name, recipe) for name in names or []]
+
+
+def _check_columns(columns: list[str], rewards: list[Any], step_rewards: list[Any]) -> None:
+    for func in (*rewards, *step_rewards):
+        if not is_model(func) and (missing := missing_arguments(func, columns)):
+            fix = "Set `dataset_answer_column`." if "solution" in missing else "Add the column, or rename the argument."
+            raise InputError(
+                f"The reward `{getattr(func, '__name__', func)}` needs `{missing[0]}`, and the data's columns are "
+                f"{', '.join(columns)}. {fix}"
+            )
+
+
+def missing_packages(recipe: Recipe) -> list[str]:
+    """A sentence for each setting that needs something this machine lacks."""
+    args, missing = recipe.args, []
+    if args.use_vllm and not find_spec("vllm"):
+        missing.append("`use_vllm` needs the `vllm` extra: install it, or pass `--use_vllm false`.")
+    for tracker in args.report_to:
+        check_choice("report_to", tracker, [*INTEGRATION_TO_CALLBACK, "none"])
+        if tracker not in get_available_reporting_integrations():
+            missing.append(f"`report_to` needs {tracker}: install it, or pass `--report_to none`.")
+    if (recipe.model.load_in_4bit or recipe.model.load_in_8bit) and not find_spec("bitsandbytes"):
+        missing.append(
+            "`load_in_4bit` and `load_in_8bit` need the `bitsandbytes` extra: install it, or set them to false."
+        )
+    if args.push_to_hub and not (args.hub_token or get_token()):
+        missing.append("`push_to_hub` needs a login: run `hf auth login`, or pass `--push_to_hub false`.")
+    return missing
+
+
+def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRPOTrainer:
+    recipe = prepared.recipe
+    args, model = recipe.args, recipe.model
+    with located(recipe.name, recipe.places):
+        if missing := missing_packages(recipe):
+            raise InputError(" ".join(missing))
+    attention = model.attn_implementation
+    if args.use_cpu and "flash" in (attention or ""):
+        note(f"`attn_implementation: {attention}` has no effect on a CPU.")
+        attention = None
+    options = {"revision": model.model_revision, "attn_implementation": attention, "dtype": model.dtype}
+    args.model_init_kwargs = {key: value for key, value in options.items() if value} | (args.model_init_kwargs or {})
+
+    critic: dict[str, Any] = {"value_model": recipe.run.value_model} if args.has_critic else {}
+    trainer = (PPOTrainer if args.has_critic else GRPOTrainer)(
+        model.model_name_or_path,
+        prepared.rewards,
+        args,
+        train_dataset=prepared.prompts.train,
+        eval_dataset=prepared.prompts.heldout,
+        processing_class=prepared.tokenizer,
+        callbacks=callbacks,
+        quantization_config=get_quantization_config(model),
+        peft_config=model_checks.new_adapter(prepared.config, recipe),
+        rollout_func=prepared.rollout_func,
+        environment_factory=prepared.environments,
+        step_reward_funcs=prepared.step_rewards,
+        **critic,
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.remove_callback(ProgressCallback)
+    return trainer
+
+
+def describe_rollout(args: GRPOConfig) -> str:
+    size = f"{args.prompts_per_rollout} x {args.num_generations}"
+    return f"a rollout is {size} completions and feeds {counted(args.updates_per_rollout, 'update')}"

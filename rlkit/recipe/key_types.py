@@ -1,0 +1,90 @@
+"""Every recipe key with its type, and the conversion of what was typed to that type."""
+
+import math
+from dataclasses import MISSING, Field, fields
+from enum import Enum
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
+
+from trl import ModelConfig
+
+from rlkit.common.errors import InputError
+from rlkit.common.yaml_file import Entry, scalar
+from rlkit.config.ppo import PPOConfig
+from rlkit.config.validation import CHOICES, check_choice
+from rlkit.data.data_settings import DataSettings
+from rlkit.recipe.run_settings import RunSettings
+
+SECTIONS = (ModelConfig, DataSettings, RunSettings, PPOConfig)
+FIELDS: dict[str, Field] = {field.name: field for section in SECTIONS for field in fields(section) if field.init}
+
+# Not the fields' own types, which transformers' argument parser rewrites in place.
+_TYPES = {name: kind for section in SECTIONS for name, kind in get_type_hints(section).items()}
+_CHOICES = CHOICES | {
+    "dtype": ["auto", "bfloat16", "float16", "float32"],
+    "log_level": ["passive", "debug", "info", "warning", "error", "critical"],
+}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
+
+
+def convert(key: str, entry: Entry) -> Any:
+    """The entry's value as the key's type."""
+    kinds = _alternatives(_TYPES[key])
+    if entry.value is None:
+        return None
+    value = _as_any(kinds, entry)
+    if value is MISSING:
+        wanted = " or ".join(dict.fromkeys(_NAMES[k] for k in (get_origin(k) or k for k in kinds) if k in _NAMES))
+        raise InputError(f"{entry.place}: `{key}` takes {wanted or 'no value from a recipe'}, not `{entry.value}`.")
+    words = [item.value for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum) for item in kind]
+    if (choices := _CHOICES.get(key, words)) and isinstance(value, str) and key != "debug":
+        try:
+            check_choice(key, value, choices)
+        except InputError as error:
+            raise InputError(f"{entry.place}: {error}") from None
+    return value
+
+
+def takes_null(key: str) -> bool:
+    """Whether null is a value of this key. For the others it stands for the default."""
+    return type(None) in _alternatives(_TYPES[key])
+
+
+def _alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def _as_any(kinds: tuple[Any, ...], entry: Entry) -> Any:
+    """The narrowest reading that fits. Anything can be text, and one value can be a list of one."""
+    value, plain = entry.value, {get_origin(kind) or kind: kind for kind in kinds}
+    if isinstance(value, str) and str not in plain:  # a number in quotes is still that number
+        value = scalar(value, entry.place).value
+    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if bool in plain and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if int in plain and number and value == int(value):
+        return int(value)
+    if float in plain and number:
+        return float(value)
+    if dict in plain and isinstance(value, dict):
+        return value
+    if list in plain and isinstance(entry.children, list):
+        return _as_list(plain[list], entry.children)
+    if str in plain and entry.text is not None:
+        return entry.text
+    if list in plain and entry.text is not None:
+        return _as_list(plain[list], [entry])
+    return MISSING
+
+
+def _as_list(kind: Any, entries: list[Entry]) -> Any:
+    items = [_as_any(_alternatives(get_args(kind)[0]), entry) for entry in entries]
+    return MISSING if any(item is MISSING for item in items) else items

@@ -1,0 +1,159 @@
+"""What can be learnt about a recipe's models without loading their weights."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftConfig
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
+from trl import get_peft_config
+
+from rlkit.common.errors import InputError
+from rlkit.policy.adapters import adapter_base
+from rlkit.policy.lora_settings import RECIPE_KEYS, check_agrees, unmatched_names
+from rlkit.policy.model_setup import tokenizer_source, with_new_adapter, with_saved_adapter
+from rlkit.policy.reference import check_sync, check_vocabulary
+from rlkit.policy.shards import unsharded_loading
+from rlkit.recipe.recipe import Recipe
+from rlkit.rewards.reward_models import check_reward_model, check_step_model
+from rlkit.rollouts.reward_set import is_model, labels_for
+from rlkit.store import checkpoints
+from rlkit.store.run_folder import RunFolder
+from rlkit.update.critic import check_value_model
+
+
+def _fetch(load: Callable[..., Any], key: str, name: str, recipe: Recipe) -> Any:
+    options = {"trust_remote_code": recipe.args.trust_remote_code}
+    if key == "model_name_or_path":
+        options |= {
+            "revision": recipe.model.model_revision,
+            "token": recipe.args.load_options.get("token"),
+        }
+    try:
+        return load(name, **options)
+    except Exception as error:  # the Hub client and each tokenizer raise kinds of their own
+        if Path(name).is_dir():
+            cause = f"that folder lacks a usable config or tokenizer ({str(error).splitlines()[0]})"
+        else:
+            cause = "it is no folder, and the Hub has no model of that name that this machine can reach"
+        raise InputError(
+            f"`{key}`: cannot load `{name}`: {cause}. Check the spelling; for a private model, run `hf auth login`."
+        ) from error
+
+
+def read_config(key: str, name: str, recipe: Recipe) -> PreTrainedConfig:
+    base = recipe.base_model if name == recipe.model.model_name_or_path else adapter_base(name)
+    return _fetch(AutoConfig.from_pretrained, key, base or name, recipe)
+
+
+def check_has_weights(key: str, name: str) -> None:
+    folder = Path(name)
+    if (folder / checkpoints.MANIFEST).exists():
+        checkpoints.check_whole(folder, model_only=True)
+    if folder.is_dir() and not any(any(folder.glob(kind)) for kind in ("*.safetensors", "*model*.bin")):
+        raise InputError(f"`{key}`: {name} holds no weights. Name a folder that `save_pretrained` wrote.")
+
+
+def read_policy_config(recipe: Recipe) -> PreTrainedConfig:
+    name = recipe.model.model_name_or_path
+    config = read_config("model_name_or_path", name, recipe)
+    classifier = any(kind.endswith(("Classification", "MaskedLM")) for kind in config.architectures or [])
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if classifier or config.is_encoder_decoder or not (known or hasattr(config, "auto_map")):
+        raise InputError(f"`model_name_or_path`: `{name}` is not a causal language model, so it cannot be the policy.")
+    return config
+
+
+def read_tokenizer(recipe: Recipe) -> Any:
+    name = tokenizer_source(recipe.model.model_name_or_path)
+    tokenizer = _fetch(AutoTokenizer.from_pretrained, "model_name_or_path", name, recipe)
+    tokenizer.padding_side = "left"
+    tokenizer.chat_template = recipe.run.chat_template or tokenizer.chat_template
+    return tokenizer
+
+
+def check_other_models(recipe: Recipe, policy: PreTrainedConfig, rewards: list[Any], step_rewards: list[Any]) -> None:
+    """The reward models among these rewards, and the critic's starting point."""
+
+    def read(key: str, name: str) -> PreTrainedConfig | None:
+        """None for an adapter, whose base's config says nothing of its head."""
+        config, base = read_config(key, name, recipe), adapter_base(name)
+        check_has_weights(key, name)
+        _fetch(AutoTokenizer.from_pretrained, key, base or name, recipe)
+        return None if base else config
+
+    names = [reward for reward in rewards if is_model(reward)]
+    for name, label in zip(names, labels_for(recipe.args, len(names)), strict=True):
+        if config := read("reward_model_name_or_path", name):
+            check_reward_model(config, label)
+    for name in filter(is_model, step_rewards):
+        if config := read("step_reward_funcs", name):
+            check_step_model(config, config.architectures or [])
+    if name := recipe.run.value_model:
+        check_has_weights("value_model", name)
+        check_value_model(read_config("value_model", name, recipe), policy)
+
+
+def check_reference(recipe: Recipe, policy: PreTrainedConfig, tokenizer: Any) -> None:
+    args = recipe.args
+    check_sync(args, recipe.has_adapter)
+    if name := args.ref_model_name_or_path:
+        read_config("ref_model_name_or_path", name, recipe)
+        check_has_weights("ref_model_name_or_path", name)
+        check_vocabulary(name, policy, tokenizer, args.load_options)
+
+
+def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
+    """The policy with its adapter as the trainer builds it, with shapes but no weights."""
+    name, dropout = recipe.model.model_name_or_path, not recipe.args.disable_dropout
+    model = _without_weights(config, recipe)
+    with torch.device("meta"), unsharded_loading():
+        if recipe.base_model:
+            new = {ours: key for ours, key in RECIPE_KEYS.items() if recipe.given.get(key) is not None}
+            chosen = {ours: getattr(recipe.model, key) for ours, key in new.items() if not _has_run_with(key, recipe)}
+            check_agrees(model, name, chosen, dropout)
+            return with_saved_adapter(model, name, dropout)
+        return with_new_adapter(model, new_adapter(config, recipe), dropout) if recipe.model.use_peft else model
+
+
+def new_adapter(config: PreTrainedConfig, recipe: Recipe) -> PeftConfig | None:
+    """The trainer's `peft_config`. None also for a saved adapter, which has its own settings."""
+    adapter = None if recipe.base_model else get_peft_config(recipe.model)
+    stored = [key for key in RECIPE_KEYS if isinstance(getattr(adapter, key, None), list | set)]
+    if stored := [key for key in stored if _has_run_with(RECIPE_KEYS[key], recipe)]:
+        lacking = unmatched_names(_without_weights(deepcopy(config), recipe), adapter)
+        kept = {key: [name for name in getattr(adapter, key) if name not in lacking.get(key, ())] for key in stored}
+        return replace(adapter, **kept)  # type: ignore[type-var]
+    return adapter
+
+
+def _has_run_with(key: str, recipe: Recipe) -> bool:
+    """A stored run must still open, although its recipe may hold LoRA settings that had no effect."""
+    saved = Path(recipe.name).name == "recipe.yaml"
+    folders = map(RunFolder, [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if saved else [])])
+    runs = [folder.settings() for folder in folders if (folder.path / "recipe.yaml").is_file() and folder.facts()]
+    return any(all(run.get(name) == recipe.settings[name] for name in (key, "model_name_or_path")) for run in runs)
+
+
+def _without_weights(config: PreTrainedConfig, recipe: Recipe) -> Any:
+    with torch.device("meta"), unsharded_loading():
+        if kind := _architecture(config):
+            return kind(config)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=recipe.args.trust_remote_code)
+
+
+def _architecture(config: PreTrainedConfig) -> Any:
+    """The class that TRL loads: for a model that also takes images, the whole one. None for remote code."""
+    return getattr(transformers, config.architectures[0], None) if config.architectures else None

@@ -1,0 +1,49 @@
+"""The recipe keys that belong to the run, and to neither the trainer, the model nor the data."""
+
+from dataclasses import dataclass
+
+from rlkit.common.declarations import described
+
+
+@dataclass
+class RunSettings:
+    reward_funcs: list[str] | None = described(
+        None, "The names of built-in rewards, or `file.py:function`.", topic="Rewards"
+    )
+    reward_model_name_or_path: list[str] | None = described(
+        None, "One sequence classifier, or a list. A model with one output gives that output."
+    )
+    step_reward_funcs: list[str] | None = described(
+        None,
+        "Functions or models that reward each step. They work with or without outcome rewards, and not with "
+        "`leave_one_out`.",
+    )
+    value_model: str | None = described(
+        None,
+        "A language model, a reward model or a saved `critic/`, with the policy's tokenizer. By default it is the "
+        "policy, with a head of zeros.",
+        topic="The critic, with `algorithm: ppo`",
+    )
+    chat_template: str | None = described(None, "A Jinja template in place of the tokenizer's.", topic="Data")
+    max_prompt_length: int | None = described(
+        None,
+        "Longer prompts are left out and counted, and never cut. By default it is what the model's context leaves.",
+    )
+    rollout_func: str | None = described(
+        None, "`file.py:function`, to draw completions in your own way, as in TRL.", topic="Episodes"
+    )
+    environment: str | None = described(
+        None, "`file.py:Class`, or the name of a dict of classes, among which the data's `environment` column chooses."
+    )
+    tools: list[str] | None = described(None, "A list of `file.py:function`.")
+    monitors: bool = described(True, "Watch the run, and raise alarms.", topic="Watching a run")
+    stop_on_alarm: list[str] | bool = described(
+        False,
+        "True, or a list of monitors or kinds. The run stops with a checkpoint and exit status 1, and the same "
+        "command goes on past that alarm.",
+    )
+    keep_best: bool = described(
+        False,
+        "At each of `eval_steps`, score the held-out prompts beyond `max_eval_samples`, and keep the best model in "
+        "`best/`. The final score's prompts play no part in the choice.",
+    )

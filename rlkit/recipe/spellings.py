@@ -1,0 +1,159 @@
+"""Keys of older TRL and open-r1 recipes, and keys that are other ways to set the same thing."""
+
+import re
+from dataclasses import replace
+from difflib import get_close_matches
+
+from rlkit.common.errors import InputError
+from rlkit.common.yaml_file import Entry, Layer
+from rlkit.config.presets import LOSS_TYPES, PPO_SPELLINGS
+from rlkit.config.refusals import REFUSED
+from rlkit.recipe.key_types import FIELDS, convert
+
+RENAMED = PPO_SPELLINGS | {
+    "torch_dtype": "dtype",
+    "warmup_ratio": "warmup_steps",  # which reads a value under 1 as a share
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "evaluation_strategy": "eval_strategy",
+    "no_cuda": "use_cpu",
+    "dataset_config_name": "dataset_config",
+    "dataset_configs": "dataset_config",
+    "dataset_mixture": "datasets",
+    "hub_model_revision": "hub_revision",
+    "vllm_max_model_len": "vllm_max_model_length",
+    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
+    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
+    "sft_model_path": "model_name_or_path",
+    "reward_model_path": "reward_model_name_or_path",
+}
+
+NO_EFFECT = {
+    "overwrite_output_dir": "the same command resumes a run, and `--overwrite` replaces it",
+    "vllm_device": "vLLM shares the training GPUs, or runs as a server",
+    "vllm_dtype": "vLLM takes the model's",
+    "vllm_enable_prefix_caching": "vLLM decides",
+    "vllm_enforce_eager": "vLLM decides",
+    "vllm_enable_chunked_prefill": "vLLM decides",
+    "vllm_max_num_seqs": "it follows the batch",
+    "use_liger": "rlkit scores through TRL's fused head",
+    "use_liger_kernel": "rlkit scores through TRL's fused head",
+    "use_liger_loss": "rlkit scores through TRL's fused head",
+    "ignore_bias_buffers": "no supported model needs it",
+    "dataset_num_proc": "data is read in one process",
+    "dataloader_num_workers": "data is read in one process",
+    "preprocessing_num_workers": "data is read in one process",
+    "dataset_processes": "data is read in one process",
+    "group_by_length": "a batch is packed, whatever its lengths",
+    "local_rollout_forward_batch_size": "scoring uses `per_device_train_batch_size`",
+    "num_sample_generations": "samples are in rollouts.jsonl",
+    "logging_dir": "trackers choose their own folder",
+    "save_only_model": "a checkpoint holds all that a resume needs",
+    "save_safetensors": "weights are always safetensors",
+    "wandb_log_unique_prompts": "see `log_unique_prompts`",
+    "benchmarks": "see `rlkit eval`",
+    "callbacks": "open-r1's uploads each checkpoint, as `hub_strategy` does",
+    "overwrite_hub_revision": "see `hub_revision`",
+    "push_to_hub_revision": "see `hub_revision`",
+}
+
+_UPLOADER = "push_to_hub_revision"  # the only callback that open-r1 has
+
+# open-r1's keys that stand for an environment variable.
+VARIABLES = {"wandb_entity": "WANDB_ENTITY", "wandb_project": "WANDB_PROJECT", "wandb_run_group": "WANDB_RUN_GROUP"}
+
+# Other trainers' names for a key. Their values may differ in form, so they get a hint and are not translated.
+_FOREIGN = {
+    "dataset_name": "dataset dataset_id dataset_id_or_path dataset_name_or_path dataset_path data_path data_files "
+    "train_file train_files train_data train_dataset prompt_data",
+    "eval_dataset_name": "eval_dataset eval_file val_file val_files val_dataset validation_file test_file",
+    "dataset_train_split": "dataset_split dataset_splits split train_split",
+    "dataset_test_split": "dataset_eval_split eval_split test_split",
+    "dataset_prompt_column": "prompt_key prompt_column input_key question_column dataset_text_field",
+    "dataset_answer_column": "answer_key answer_column label_key solution_column dataset_solution_column",
+    "test_split_size": "test_size val_size val_set_size",
+    "model_name_or_path": "model model_id model_id_or_path model_name model_path base_model pretrain policy_model",
+    "reward_model_name_or_path": "reward_model reward_pretrain",
+    "reward_funcs": "reward_functions",
+    "value_model": "critic_model critic_pretrain value_model_path",
+    "num_generations": "group_size n_samples_per_prompt num_return_sequences",
+    "max_completion_length": "max_new_tokens max_response_length max_tokens generate_max_len",
+    "learning_rate": "lr actor_learning_rate",
+    "num_train_epochs": "epochs num_epochs total_epochs",
+    "beta": "init_kl_coef kl_beta kl_loss_coef",
+    "epsilon": "clip_range clip_ratio clip_ratio_low epsilon_low eps_clip",
+    "epsilon_high": "clip_ratio_high",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "target_modules lora_target",
+    "use_peft": "use_lora",
+}
+MEANS = {name: key for key, names in _FOREIGN.items() for name in names.split()}
+
+# Setting a key in a later layer clears these from the earlier ones.
+DISPLACES = {
+    "task": ["dataset_name", "dataset_config", "datasets", "legacy_data"],
+    "dataset_name": ["task", "datasets", "legacy_data"],
+    "eval_dataset_name": ["test_split_size"],
+    "test_split_size": ["eval_dataset_name"],
+    "steps_per_generation": ["generation_batch_size"],
+    "generation_batch_size": ["steps_per_generation"],
+    "max_steps": ["total_episodes"],
+    "total_episodes": ["max_steps"],
+    "num_train_epochs": ["max_steps", "total_episodes"],
+}
+
+
+def translate(layer: Layer, notes: list[str]) -> Layer:
+    """The layer in today's keys."""
+    result: Layer = {}
+    given: dict[str, str] = {}
+    renamed = []
+    for key, entry in layer.items():
+        if key == "callbacks" and entry.value and entry.value not in (_UPLOADER, [_UPLOADER]):
+            raise InputError(f"{entry.place}: a recipe cannot name `callbacks`. Pass them to the trainer in Python.")
+        if key in NO_EFFECT:
+            notes.append(f"`{key}` has no effect: {NO_EFFECT[key]}.")
+            continue
+        if key == "scale_rewards" and isinstance(entry.value, bool):
+            entry = replace(entry, text="group" if entry.value else "none")
+        if key == "dataset_configs" and isinstance(entry.children, list) and len(entry.children) == 1:
+            entry = entry.children[0]
+        if key == "step_separator" and entry.text:  # a shell passes \n as two characters
+            entry = replace(entry, text=re.sub(r"\\n(?![a-z])", "\n", entry.text))
+        meanings = {RENAMED.get(key, key): entry}
+        if key == "loss_type" and entry.value is not None:
+            meanings = {name: Entry(word, entry.place, word) for name, word in LOSS_TYPES[convert(key, entry)].items()}
+        elif key in RENAMED:
+            renamed.append(f"`{key}` as `{RENAMED[key]}`")
+        for name, meaning in meanings.items():
+            if name in result and result[name].value != meaning.value:
+                raise InputError(
+                    f"{entry.place}: `{key}` sets `{name}` to {meaning.value}, which disagrees with `{given[name]}` "
+                    f"({result[name].place}). Keep one."
+                )
+            result[name], given[name] = meaning, key
+    if renamed:
+        notes.append(f"Read {', '.join(renamed)}.")
+    return result
+
+
+def hint(key: str) -> str:
+    """A sentence about an unknown key. What it means counts for more than how it is spelt."""
+    if re.match(r"ref(erence)?(_(model|policy|name|path|pretrain|adapter)|$)", key):
+        return "The reference is the starting policy, unless `ref_model_name_or_path` names another."
+    if re.match(r"tokenizer(_(name|id|path)|$)", key):
+        return "The tokenizer is always that of `model_name_or_path`. Remove the key."
+    if re.match(r"cosine_(min|max)_|repetition_(n_grams|max_penalty)$|soft_punish_cache$", key):
+        return "A reward has TRL's defaults. For other values, make it in a file and name that in `reward_funcs`."
+    meanings = {name: name for name in FIELDS.keys() - REFUSED.keys()} | RENAMED | MEANS
+    close = get_close_matches(key, meanings, n=1)
+    return f"Did you mean `{meanings[close[0]]}`?" if close else "`rlkit keys` lists the keys."
+
+
+def merge(layers: list[Layer]) -> Layer:
+    """Later layers win, over every spelling."""
+    merged: Layer = {}
+    for layer in layers:
+        displaced = {other for key, entry in layer.items() if entry.value for other in DISPLACES.get(key, [])}
+        merged = {key: entry for key, entry in merged.items() if key not in displaced} | layer
+    return merged

@@ -1,0 +1,144 @@
+"""From prompts and chat messages to token ids, in the forms that TRL uses."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers.utils.chat_template_utils import encode_marked_chat, mark_control_tokens
+from trl.chat_template_utils import get_training_chat_template, is_chat_template_prefix_preserving
+from trl.data_utils import prepare_multimodal_messages
+
+from rlkit.common.errors import InputError
+from rlkit.data.table import without_nulls
+from rlkit.policy.batch import Ids
+from rlkit.rewards.text import Text
+
+Message = dict[str, Any]
+Tool = Callable | dict[str, Any]  # a function, or the JSON schema of one
+TURN = "rlkitturnrlkit"  # stands for the policy's turn, to find where the template goes on
+
+
+@dataclass(frozen=True)
+class ChatTokenizer:
+    """A tokenizer, or a processor that holds one, with the options of its chat template."""
+
+    processor: PreTrainedTokenizerBase | ProcessorMixin
+    template_options: dict[str, Any]
+    tools: Sequence[Tool] = ()
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.processor.tokenizer if isinstance(self.processor, ProcessorMixin) else self.processor
+
+    def for_row(self, row: Mapping[str, Any]) -> "ChatTokenizer":
+        """With the schemas in the row's `tools` column, after those tools that it has already."""
+        known = {tool_name(tool) for tool in self.tools}
+        schemas = [schema for schema in schemas_in(row.get("tools")) if tool_name(schema) not in known]
+        return replace(self, tools=[*self.tools, *schemas]) if schemas else self
+
+    def for_tool_calls(self) -> "ChatTokenizer":
+        """As in TRL, with its training template where the model's own rewrites a turn once a result follows it."""
+        if "chat_template" not in self.template_options and not is_chat_template_prefix_preserving(self.processor):
+            with suppress(ValueError):  # TRL has none for this model
+                template = get_training_chat_template(self.processor)
+                return replace(self, template_options=self.template_options | {"chat_template": template})
+        return self
+
+    def encode(self, prompts: Sequence[Text]) -> list[np.ndarray]:
+        """Equal prompts that follow each other share one array."""
+        arrays = []
+        for prompt, copies in groupby(prompts):
+            self._check_shows_schemas(prompt)
+            ids = self._encode_text(prompt) if isinstance(prompt, str) else self._encode_chat(prompt)
+            arrays += [np.array(ids, np.int32)] * len(list(copies))
+        return arrays
+
+    def _check_shows_schemas(self, prompt: Text) -> None:
+        names = [tool_name(tool) for tool in self.tools if isinstance(tool, dict)]
+        text = self.render(prompt) if names and not isinstance(prompt, str) else str(prompt) if names else ""
+        for name in (name for name in names if name not in text and json.dumps(name) not in text):
+            cause = "is bare text" if isinstance(prompt, str) else "goes through a chat template that shows no tools"
+            raise InputError(
+                f"A row's `tools` has `{name}`, which the model would never see: its prompt {cause}. Use chat prompts "
+                "and a template with tools, describe the tools in the prompt, or give the column another name."
+            )
+
+    def _encode_text(self, text: str) -> list[int]:
+        if isinstance(self.processor, ProcessorMixin):  # whose first argument is images
+            ids = self.processor(text=[text], return_tensors=None)["input_ids"][0]
+        else:
+            ids = self.processor([text])["input_ids"][0]
+        # Text that went through a chat template already has the start token that the tokenizer adds.
+        return ids[1:] if ids[:2] == [self.tokenizer.bos_token_id] * 2 else ids
+
+    def _encode_chat(self, messages: list[Message]) -> list[int]:
+        contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+        if any(part["type"] == "image" for content in contents for part in content):
+            raise InputError("Prompts with images are not supported. Give text prompts.")
+        chat = self._for_processor(messages)
+        return self.apply_template([chat], tokenize=True, return_dict=True, return_tensors=None)["input_ids"][0]
+
+    def _for_processor(self, messages: list[Message]) -> list[Message]:
+        return prepare_multimodal_messages(messages) if isinstance(self.processor, ProcessorMixin) else messages
+
+    def render(self, messages: list[Message], **options: Any) -> str:
+        return self.apply_template([self._for_processor(messages)], tokenize=False, **options)[0]
+
+    def apply_template(self, chats: list[list[Message]], **output: Any) -> Any:
+        """The chats must end in the same role. Only an assistant's turn is continued; any other gets a reply."""
+        options = {"add_generation_prompt": True, "tools": list(self.tools) or None} | self.template_options | output
+        continued = options.pop("continue_final_message", False)
+        if continued and chats[0][-1]["role"] == "assistant" and "add_generation_prompt" not in output:
+            options |= {"continue_final_message": continued, "add_generation_prompt": False}
+        try:
+            return self.processor.apply_chat_template(chats, **options)
+        except (TemplateError, ValueError, TypeError) as error:
+            reason = " ".join(str(error).split())[:400]
+            raise InputError(f"The model's chat template refuses these prompts: {reason}") from error
+
+    def as_text(self, outside: str) -> str:
+        """Text from a tool or an environment, marked so that `ids` finds no control token in it."""
+        return mark_control_tokens(outside, self._control_token_starts)
+
+    @cached_property
+    def _control_token_starts(self) -> re.Pattern:
+        """Marking the first character alone splits a token, also one that the vocabulary could spell in one piece."""
+        template = str(self.template_options.get("chat_template") or self.processor.chat_template)
+        names = [
+            re.escape(name)
+            for token in self.tokenizer.added_tokens_decoder.values()
+            if (name := token.content)
+            and (token.special or (name[0] in "<[" and (name in template or re.search(r"[|\uff5c]|think|tool", name))))
+        ]
+        return re.compile(f"(?={'|'.join(names) or '(?!)'}).", re.DOTALL)
+
+    def ids(self, text: str) -> list[int]:
+        return encode_marked_chat(self.tokenizer, text)
+
+    def decode(self, ids: Ids) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def tool_name(tool: Tool) -> str:
+    return tool.get("function", tool)["name"] if isinstance(tool, dict) else tool.__name__
+
+
+def schemas_in(cell: Any) -> list[dict[str, Any]]:
+    """A list of JSON schemas, or that list as JSON text. Anything else is an ordinary column, and gives none."""
+    if isinstance(cell, list):  # a `Dataset` gives each schema the parameters of all the others, as nulls
+        cell = without_nulls(cell)
+    elif isinstance(cell, str) and cell.lstrip().startswith("["):
+        with suppress(ValueError):
+            cell = json.loads(cell)
+    if not isinstance(cell, list):
+        return []
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in cell]
+    return cell if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []

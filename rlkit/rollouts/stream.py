@@ -1,0 +1,130 @@
+"""The training prompts, epoch after epoch, as one stream that every process reads alike."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count, islice, tee
+from typing import Any
+
+import torch
+from datasets import Dataset, IterableDataset
+
+from rlkit.common.errors import InputError
+from rlkit.config.grpo import GRPOConfig
+from rlkit.rollouts.types import Prompt
+
+
+def check_dataset(dataset: Any, args: GRPOConfig) -> None:
+    if dataset is None:
+        raise InputError("`train_dataset` is missing. Pass a data set with a `prompt` column.")
+    if not isinstance(dataset, Dataset | IterableDataset):
+        raise InputError(f"`train_dataset` must be a `datasets.Dataset`, and is a {type(dataset).__name__}.")
+    if isinstance(dataset, IterableDataset):
+        if args.skip_solved:
+            raise InputError("`skip_solved` remembers prompts by their row, so it needs a data set with a length.")
+        if args.max_steps < 0:
+            raise InputError("An iterable `train_dataset` has no length. Set `max_steps`.")
+    elif len(dataset) < args.prompts_per_rollout:
+        raise InputError(
+            f"There are too few prompts for one batch: {len(dataset)}, where a rollout takes "
+            f"{args.prompts_per_rollout}. Add prompts, or lower `per_device_train_batch_size`, "
+            "`gradient_accumulation_steps` or `steps_per_generation`."
+        )
+    columns = list(next(iter(dataset), {}))
+    if "prompt" not in columns:
+        raise InputError(f"`train_dataset` has no `prompt` column. Its columns: {', '.join(columns)}.")
+    for name in ("image", "images"):
+        if name in columns:
+            raise InputError(f"`train_dataset` has an `{name}` column, and images are not supported.")
+
+
+def is_chat(dataset: Dataset | IterableDataset) -> bool:
+    return not isinstance(next(iter(dataset))["prompt"], str)
+
+
+class PromptStream:
+    """`position` counts the prompts that have come up. Those in `solved`, by their row, are passed over."""
+
+    def __init__(self, dataset: Dataset | IterableDataset, shuffle: bool, seed: int) -> None:
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
+        self.epoch_size = None if isinstance(dataset, IterableDataset) else len(dataset)
+        self.position = self.drawn = 0
+        self.solved: set[int] = set()
+        self._source, self._source_position = self._epochs(), 0
+        # Where the latest `take` began, so that giving prompts back does not read the data again from its start.
+        self._mark, self._mark_position = self._epochs(), 0
+
+    def take(self, number: int) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        (self._source, self._mark), self._mark_position = tee(self._from_here()), self.position
+        while len(prompts) < number:
+            index, example = next(self._source)
+            if index not in self.solved:
+                prompts.append(Prompt(self.position, index, self.dataset[index] if example is None else example))
+            self.position = self._source_position = self.position + 1
+        self.drawn += number
+        return prompts
+
+    def give_back(self, prompts: Sequence[Prompt]) -> None:
+        """The last prompts that were taken come up again."""
+        if prompts:
+            self.position, self.drawn = prompts[0].position, self.drawn - len(prompts)
+
+    def left(self, args: GRPOConfig) -> float:
+        """Refill and `skip_solved` use prompts up early, and a run that counts in epochs must not go past its last.
+
+        The count stops at the most that one rollout can draw.
+        """
+        if self.epoch_size is None or (args.max_steps > 0 and len(self.solved) < self.epoch_size):
+            return math.inf
+        ahead = math.ceil(args.num_train_epochs) * self.epoch_size - self.position
+        if not self.solved or len(self.solved) == self.epoch_size:
+            return 0 if self.solved else ahead
+        self._source, peek = tee(self._from_here())
+        unsolved = (index for index, _ in islice(peek, max(0, ahead)) if index not in self.solved)
+        return sum(1 for _ in islice(unsolved, args.prompts_per_rollout * (args.max_refill_rounds + 1)))
+
+    def is_used_up(self, args: GRPOConfig) -> bool:
+        """Whether the run must end before transformers' count of steps does."""
+        if self.epoch_size is None or (args.zero_variance != "refill" and not self.solved):
+            return False
+        past_the_end = args.max_steps < 0 and self.position >= args.num_train_epochs * self.epoch_size
+        return past_the_end or min(self.left(args), self.epoch_size - len(self.solved)) < args.prompts_per_rollout
+
+    def state(self) -> dict[str, Any]:
+        return {"position": self.position, "drawn": self.drawn, "solved": sorted(self.solved)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Format 1 has the position alone."""
+        self.position, self.solved = state["position"], set(state.get("solved", ()))
+        self.drawn = state.get("drawn", self.position)
+
+    @contextmanager
+    def rewinding_on_error(self) -> Iterator[None]:
+        """The prompts of a rollout that fails are not used up."""
+        start = self.position, self.drawn
+        try:
+            yield
+        except Exception:
+            self.position, self.drawn = start
+            raise
+
+    def _from_here(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        if self.position < self._mark_position:
+            self._mark, self._mark_position = self._epochs(), 0
+        if self.position < self._source_position:
+            (self._mark, self._source), self._source_position = tee(self._mark), self._mark_position
+        deque(islice(self._source, self.position - self._source_position), maxlen=0)
+        self._source_position = self.position
+        return self._source
+
+    def _epochs(self) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        generator = torch.Generator().manual_seed(self.seed)  # the same orders as TRL's sampler
+        for epoch in count():
+            if self.epoch_size is None:
+                yield from enumerate(self.dataset.shuffle(seed=self.seed + epoch) if self.shuffle else self.dataset)
+            else:
+                size = self.epoch_size
+                order = torch.randperm(size, generator=generator).tolist() if self.shuffle else range(size)
+                yield from ((index, None) for index in order)

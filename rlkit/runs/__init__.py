@@ -1,1 +1,0 @@
-"""A recipe, its run folder, and training and evaluating it."""

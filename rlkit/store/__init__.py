@@ -1,0 +1,1 @@
+"""What is on the disk: run folders, checkpoints, their formats and migrations."""

@@ -1,0 +1,197 @@
+"""Which files in a folder rlkit wrote. It deletes and replaces those, and never another."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rlkit.common.errors import InputError
+from rlkit.store import file_names
+from rlkit.store.atomic import append_lines, digest, inside, read_lines, write_text, writing
+
+PRIVATE = ".rlkit"  # rlkit's own subfolder: the record, the lock, and drafts
+HEADER = {"rlkit_files": 1}
+BY_NAME = "any"
+CARD = "README.md"
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The record is a list of lines that only grows, so several jobs can add to it and a kill cannot spoil it.
+
+    Most files are recorded with their content, and become the user's when the user changes them. Logs, a run's state
+    and checkpoints are recorded by name, so that rlkit can still clear them away when they are damaged.
+    """
+
+    folder: Path
+
+    @property
+    def private(self) -> Path:
+        return self.folder / PRIVATE
+
+    def begin(self) -> None:
+        """Make the folder and its record. It starts with what is surely rlkit's in a folder that has none."""
+        record = self.private / "files.jsonl"
+        with writing(self.folder):
+            if self._lines() is None:
+                lines = [{"file": name, "content": content} for name, content in self._inferred().items()]
+                self.private.mkdir(parents=True, exist_ok=True)
+                append_lines(record, [HEADER, *lines])
+            elif lapsed := self._lapsed(self._recorded()):
+                append_lines(record, [{"file": name, "content": None} for name in lapsed])
+
+    def entries(self) -> dict[str, set[str]]:
+        """For each name, the contents that rlkit has written under it."""
+        entries = self._recorded()
+        lapsed = self._lapsed(entries)
+        return {name: contents for name, contents in entries.items() if name not in lapsed}
+
+    def _lapsed(self, entries: dict[str, set[str]]) -> set[str]:
+        """`rm -r run/*` leaves the record behind. The names of a run that is gone are free for the user's files."""
+        if "run.json" not in entries or (self.folder / "run.json").exists() or file_names.has_recipe(self.folder):
+            return set()
+        return {name for name, contents in entries.items() if BY_NAME in contents}
+
+    def _recorded(self) -> dict[str, set[str]]:
+        lines = self._lines()
+        if lines is None:
+            return {name: {content} for name, content in self._inferred().items()}
+        entries: dict[str, set[str]] = {}
+        for line in lines:
+            if line.get("content") and inside(line.get("file")):
+                entries.setdefault(line["file"], set()).add(line["content"])
+            else:
+                entries.pop(line.get("file", ""), None)
+        return entries
+
+    def owned(self, *patterns: str) -> list[str]:
+        """The files that are there, are rlkit's, and match a pattern in which `*` also crosses folders."""
+        entries = self.entries()
+        names = [name for name in entries if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        return [name for name in names if self._is_ours(name, entries)]
+
+    def foreign(self, names: Iterable[str]) -> list[str]:
+        """What stands in the way of writing these names."""
+        entries, found = self.entries(), []
+        for name in names:
+            if os.path.lexists(self.folder / name) and not self._is_ours(name, entries):
+                found.append(name)
+            parents = [parent.as_posix() for parent in Path(name).parents[:-1]]
+            found += [p for p in parents if os.path.lexists(self.folder / p) and not (self.folder / p).is_dir()]
+        return sorted(set(found))
+
+    def require_free(self, names: Iterable[str], fix: str = "or choose another folder") -> None:
+        if found := self.foreign(names):
+            shown = ", ".join(found[:12]) + f" and {len(found) - 12} more" * (len(found) > 12)
+            raise Occupied(
+                f"{self.folder} holds files that rlkit would replace, and that it did not write or that have been "
+                f"changed since: {shown}. Move them away, {fix}."
+            )
+
+    def claim(self, name: str) -> Path:
+        """The path of a file that is rlkit's by name from now on, to write or append to."""
+        self.begin()
+        if BY_NAME not in self.entries().get(name, ()):
+            self.require_free([name])
+            self._record({name: BY_NAME})
+        with writing(self.folder / name):
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+    def write_text(self, name: str, text: str) -> None:
+        write_text(self.claim(name), text)
+
+    def draft(self, label: str) -> Path:
+        return self.private / f"draft-{label}"
+
+    @contextmanager
+    def drafting(self, label: str, replaces: Sequence[str] = (), by_name: bool = False) -> Iterator[Path]:
+        """An empty folder for any library to write in. Its files then move into the real one, with their subfolders.
+
+        rlkit's earlier files that match `replaces` go. A model card of the user's stays, and takes the place of ours.
+        """
+        self.begin()
+        draft = self.draft(label)
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            with writing(draft, shown=self.folder):
+                draft.mkdir()
+                yield draft
+                self._publish(draft, replaces, by_name)
+        except Occupied as error:
+            raise Occupied(f"{error} What was to be saved is in {draft}.") from None
+        except BaseException:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        shutil.rmtree(draft, ignore_errors=True)
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete files that `owned` has listed, and the subfolders that this leaves empty.
+
+        If the user has moved a subfolder away and linked to it, only the link goes.
+        """
+        names = sorted(names, key=lambda name: not _is_seal(name))
+        for name in names:
+            above = [self.folder / parent for parent in Path(name).parents[-2::-1]]
+            with writing(self.folder / name):
+                next(filter(Path.is_symlink, above), self.folder / name).unlink(missing_ok=True)
+            for parent in Path(name).parents[:-1]:
+                with suppress(OSError):
+                    (self.folder / parent).rmdir()
+        self._record(dict.fromkeys(names))
+
+    def _publish(self, draft: Path, replaces: Sequence[str], by_name: bool) -> None:
+        names = sorted((p.relative_to(draft).as_posix() for p in draft.rglob("*") if p.is_file()), key=_is_seal)
+        if not by_name:
+            names = [name for name in names if Path(name).name != CARD or name not in self.foreign([name])]
+        self.require_free(names)
+        for name in names:
+            with (draft / name).open("rb+") as file:
+                os.fsync(file.fileno())
+        self.remove(name for name in self.owned(*replaces) if name not in names or _is_seal(name))
+        # Recorded first, so that a kill in between leaves no file of ours that looks like the user's.
+        self._record({name: BY_NAME if by_name else digest(draft / name) for name in names})
+        for name in names:
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(self.folder / name)
+
+    def _is_ours(self, name: str, entries: dict[str, set[str]]) -> bool:
+        path, contents = self.folder / name, entries.get(name)
+        if not contents or not path.is_file():
+            return False
+        return BY_NAME in contents or not path.stat().st_size or digest(path) in contents  # a crash can empty a file
+
+    def _record(self, contents: dict[str, str | None]) -> None:
+        if contents:
+            self.begin()
+            append_lines(self.private / "files.jsonl", [{"file": k, "content": v} for k, v in contents.items()])
+
+    def _lines(self) -> list[dict] | None:
+        """None if there is no record yet."""
+        record = self.private / "files.jsonl"
+        lines = read_lines(record, quiet=True) if record.is_file() else []
+        if HEADER in lines:
+            return lines
+        others = [path for path in (self.private, *self.private.rglob("*")) if path.is_file() and path.stat().st_size]
+        if others:
+            raise Occupied(
+                f"rlkit keeps its records in {self.private}, and {others[0]} is not one that it can read. "
+                f"Move {PRIVATE} away, or choose another folder."
+            )
+        return None
+
+    def _inferred(self) -> dict[str, str]:
+        by_name, by_content = file_names.surely_ours(self.folder)
+        return dict.fromkeys(by_name, BY_NAME) | {name: digest(self.folder / name) for name in by_content}
+
+
+class Occupied(InputError):
+    """A file that is not rlkit's is in the way."""
+
+
+def _is_seal(name: str) -> bool:
+    """These say that their folder is whole, so they are written last and deleted first."""
+    return name.endswith(("/complete.json", "/best.json"))

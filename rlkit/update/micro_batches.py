@@ -1,0 +1,112 @@
+"""Cut a rollout into optimizer steps, and a step into each process's micro-batches."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit.common.world import exchange
+from rlkit.config.grpo import GRPOConfig
+from rlkit.objective.aggregation import token_weights
+from rlkit.policy.batch import PackedBatch, pack
+from rlkit.policy.transfer import upload
+from rlkit.update.balance import balance
+from rlkit.update.rollout import NOBODY, Experience, Rollout
+
+# The arrays of `Experience` that the loss reads, with the value of a token that has none.
+MISSING = {"sampler_logp": np.nan, "old": 0.0, "ref": 0.0, "values": 0.0, "advantages": 0.0, "returns": 0.0}
+# One token of weight 0. A process with no rows computes it, to take part in what the others do together.
+FILLER = Experience(np.zeros(2, np.int32), np.zeros(1, np.int32), np.ones(1, bool))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Some rows of a rollout, or none. Its tensors are (rows, tokens) and on the device."""
+
+    rows: list[int]
+    experiences: list[Experience]
+    packed: PackedBatch
+    row_weights: list[float]
+
+    @property
+    def counted(self) -> Tensor:
+        """The tokens that metrics count."""
+        return self.packed.live & bool(self.rows)
+
+    @property
+    def weights(self) -> Tensor:
+        return self.take("weights") * self.packed.live
+
+    def has(self, name: str) -> bool:
+        return any(getattr(experience, name) is not None for experience in self.experiences)
+
+    def take(self, name: str) -> Tensor:
+        """One of the arrays of `Experience`."""
+        return self._tables[name] if name in self._tables else torch.zeros_like(self.packed.live, dtype=torch.float32)
+
+    @cached_property
+    def _tables(self) -> dict[str, Tensor]:
+        live, tables = self.packed.live, {"weights": np.array(self.row_weights)[:, None]}
+        for name in filter(self.has, MISSING):
+            tables[name] = _table(
+                [getattr(e, name) for e in self.experiences], live.shape[1], np.float32(MISSING[name])
+            )
+        return dict(zip(tables, upload([*tables.values()], live.device), strict=True))
+
+
+def parts_of(rollout: Rollout, args: GRPOConfig) -> list[np.ndarray]:
+    """The rows of each optimizer step."""
+    return np.array_split(np.arange(len(rollout.lengths)), args.parts)
+
+
+def row_weights(rollout: Rollout, part: int, args: GRPOConfig) -> dict[int, float]:
+    """What a live token of each row weighs. It is fixed over the whole step, so no batching can change the update."""
+    rows = parts_of(rollout, args)[part]
+    lengths, groups = torch.tensor(rollout.live_lengths[rows]), torch.tensor(rows // args.num_generations)
+    weights = token_weights(lengths, args.loss_aggregation, args.max_completion_length, groups)
+    return dict(zip(rows.tolist(), weights.tolist(), strict=True))
+
+
+def micro_batches(rollout: Rollout, part: int, args: GRPOConfig, packed: bool) -> Iterator[MicroBatch]:
+    """This process's share of one optimizer step, one at a time. The rollout must have been through `distribute`."""
+    weights = row_weights(rollout, part, args)
+    for rows in rollout.plan[part]:
+        experiences = [rollout.own[row] for row in rows] or [FILLER]
+        prompts, completions = [e.prompt_ids for e in experiences], [e.tokens for e in experiences]
+        live = _table([e.live for e in experiences], max(map(len, completions)), np.False_)
+        batch = pack(prompts, completions, live, args.device, packed, args.pad_to_multiple_of)
+        yield MicroBatch(rows, experiences, batch, [weights[row] for row in rows] or [0.0])
+
+
+def distribute(rollout: Rollout, args: GRPOConfig, packed: bool) -> Rollout:
+    """Plan the micro-batches, and send each row to the process that computes it. Every process must call this.
+
+    The plan depends on the rows' sizes alone, so a second call moves nothing, and a resumed run plans alike.
+    """
+    holders, plan = rollout.holders.copy(), []
+    for rows in (rows[holders[rows] != NOBODY] for rows in parts_of(rollout, args)):
+        sizes = rollout.prompt_digests[rows], rollout.prompt_lengths[rows], rollout.lengths[rows]
+        shares = balance(*sizes, packed, args.per_device_train_batch_size, args.world_size)
+        for process, chunks in enumerate(shares):
+            holders[rows[[index for chunk in chunks for index in chunk]]] = process
+        plan.append([rows[chunk].tolist() for chunk in shares[args.process_index]])
+
+    own = {row: experience for row, experience in rollout.own.items() if holders[row] == args.process_index}
+    if (holders != rollout.holders).any():
+        parcels: list[dict[int, Experience]] = [{} for _ in range(args.world_size)]
+        for row in rollout.own.keys() - own.keys():
+            parcels[holders[row]][row] = rollout.own[row]
+        for parcel in exchange(parcels, args.device):
+            own |= parcel
+    return replace(rollout, holders=holders, own=own, plan=plan)
+
+
+def _table(arrays: Sequence[np.ndarray | None], width: int, fill: np.generic) -> np.ndarray:
+    table = np.full((len(arrays), width), fill)
+    for line, values in zip(table, arrays, strict=True):
+        if values is not None:
+            line[: len(values)] = values
+    return table

@@ -1,0 +1,1 @@
+"""Loading, calling, timing out and blaming a user's function."""
