@@ -4,9 +4,13 @@ PyYAML parses and gives the lines. The values are built here because ruamel.yaml
 `2020-01-01` into a date, and misses a repeated key beside a merge key.
 """
 
+import json
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +51,34 @@ def scalar(text: str, place: str) -> Entry:
     return Entry(value, place, text)
 
 
-def layer_of(values: dict[str, Any], place: str) -> Layer:
-    """Plain values as entries."""
-    entries = parse(dump(values), place, numbered=False).children
-    assert isinstance(entries, dict)
-    return entries
-
-
 def sequence(items: list[Entry], place: str) -> Entry:
     return Entry([item.value for item in items], place, children=items)
+
+
+def mapping(children: Layer, place: str) -> Entry:
+    return Entry({key: child.value for key, child in children.items()}, place, children=children)
+
+
+def layer_of(values: Mapping[str, Any], place: str) -> Layer:
+    """Python values as entries, as if a file had held them."""
+    return {str(key): _entry_of(key, value, place) for key, value in values.items()}
+
+
+def _entry_of(key: str, value: Any, place: str) -> Entry:
+    if isinstance(value, Mapping):
+        return mapping(layer_of(value, place), place)
+    if isinstance(value, list | tuple):
+        return sequence([_entry_of(key, item, place) for item in value], place)
+    if isinstance(value, str | os.PathLike):
+        return Entry(os.fspath(value), place, os.fspath(value))
+    if value is None or isinstance(value, bool):
+        return scalar(json.dumps(value), place)
+    if isinstance(value, Real):  # numpy's numbers too
+        return Entry(int(value) if isinstance(value, Integral) else float(value), place, str(value))
+    raise InputError(
+        f"{place}: `{key}` is a {type(value).__name__}, which a recipe cannot store. "
+        "Give text, a path, a number, a list or a dict."
+    )
 
 
 class _Reader:
@@ -75,10 +98,9 @@ class _Reader:
             return Entry(node.value, place, node.value) if node.style else scalar(node.value, place)
         if isinstance(node, yaml.SequenceNode):
             return sequence([self.entry(item, self.place(item), depth + 1) for item in node.value], place)
-        children = self.mapping(node, depth)
-        return Entry({key: child.value for key, child in children.items()}, place, children=children)
+        return mapping(self.children(node, depth), place)
 
-    def mapping(self, node: yaml.Node, depth: int) -> Layer:
+    def children(self, node: yaml.Node, depth: int) -> Layer:
         inherited: Layer = {}
         own: Layer = {}
         for key, value in node.value:

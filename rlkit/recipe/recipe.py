@@ -45,6 +45,8 @@ _UNSAVED = {
 # What the machine decides unless the recipe does. run.json records it, so a saved recipe suits any machine.
 DETECTED = ("use_cpu", "bf16", "dtype", "dataloader_pin_memory")
 
+Source = str | Path | Mapping[str, Any] | None  # a file, a bundled name, the keys themselves, or no recipe at all
+
 
 @dataclass
 class Recipe:
@@ -85,12 +87,12 @@ def located(name: str, places: dict[str, str]) -> Iterator[None]:
 
 
 def load_recipe(
-    source: str | Path | None,
+    source: Source,
     layers: Sequence[Layer] = (),
     processes: int = 1,
     defaults: Mapping[str, Any] | None = None,
 ) -> Recipe:
-    """`source` is a path or a bundled name, and each of `layers` goes over what came before.
+    """Each of `layers` overrides `source` and the layers before it.
 
     With `processes`, this one process stands in for that many: its batch size is the sum of theirs.
     `defaults` fill the keys that are left out, and count as the user's choice.
@@ -123,7 +125,7 @@ def load_recipe(
     return recipe
 
 
-def peek(source: str | Path | None, layers: Sequence[Layer], *keys: str) -> dict[str, Any]:
+def peek(source: Source, layers: Sequence[Layer], *keys: str) -> dict[str, Any]:
     """The values of a few keys, without resolving the recipe. Those that are left out have a recipe's defaults."""
     path, stack = _layers(source, layers, [])
     entries = merge(stack)
@@ -131,10 +133,16 @@ def peek(source: str | Path | None, layers: Sequence[Layer], *keys: str) -> dict
     return {key: values.get(key) for key in keys}
 
 
-def _layers(source: str | Path | None, layers: Sequence[Layer], notes: list[str]) -> tuple[Path, list[Layer]]:
+def _layers(source: Source, layers: Sequence[Layer], notes: list[str]) -> tuple[Path, list[Layer]]:
     """The recipe's file, and its own layer followed by the others, all in today's keys."""
-    path = locate(str(source)) if source else Path("command line")
-    return path, [translate(noted(layer), notes) for layer in (_read(path) if source else {}, *layers)]
+    if isinstance(source, Mapping):
+        path, own = Path("recipe"), layer_of(source, "recipe")
+    elif source:
+        path = locate(str(source))
+        own = _read(path)
+    else:
+        path, own = Path("command line"), {}
+    return path, [translate(noted(layer), notes) for layer in (own, *layers)]
 
 
 def _preset_notes(own: Layer, entries: Layer) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -63,6 +64,20 @@ def test_every_bundled_recipe_loads_without_remarks(name):
 )
 def test_values_arrive_as_meant(load, line, value):
     assert load(line).settings[line.split(":")[0]] == value
+
+
+def test_a_dict_and_python_values_are_read_like_a_file(load, tmp_path):
+    values = {"output_dir": tmp_path, "seed": np.int64(3), "learning_rate": np.float64(1e-5), "run_name": 7}
+    values |= {"reward_funcs": ("accuracy",), "system_prompt": "null", "scale_rewards": False, "beta": None}
+    values |= {"chat_template_kwargs": {"a": ["1", 1, None]}}
+    text = f"output_dir: {tmp_path}\nseed: 3\nlearning_rate: 1e-5\nrun_name: '7'\nreward_funcs: [accuracy]\n"
+    text += "system_prompt: 'null'\nscale_rewards: none\nchat_template_kwargs: {a: ['1', 1, null]}"
+    source = {"model_name_or_path": "some/model", "task": "largest", "seed": 1}
+    settings = load_recipe(source, [yaml_file.layer_of(values, "keywords")]).settings
+    assert yaml_file.dump(settings) == yaml_file.dump(load(text).settings)
+    assert load_recipe(source).args.output_dir == "outputs/recipe"
+    with pytest.raises(InputError, match="recipe: `seed` is a set"):
+        load_recipe(source | {"seed": {1}})
 
 
 def test_the_defaults_that_the_page_of_keys_states_by_hand_are_a_recipes(load):
