@@ -2,17 +2,19 @@
 
 from argparse import Namespace
 from collections import defaultdict
-from dataclasses import MISSING, Field, fields, is_dataclass
+from dataclasses import MISSING, fields
+from inspect import get_annotations
 
-from rlkit.common.declarations import Description
+from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError, nearest
 from rlkit.common.terminal import say, show_table
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.refusals import REFUSED
-from rlkit.config.validation import CHOICES
-from rlkit.recipe.key_types import FIELDS, SECTIONS
-from rlkit.recipe.spellings import NO_EFFECT, RENAMED, VARIABLES
+from rlkit.config.old_keys import NO_EFFECT, RENAMED, VARIABLES
+from rlkit.recipe import key_sets
+from rlkit.recipe.key_sets import KEYS, SECTIONS
 
+# A recipe has no `algorithm` by default, although PPOConfig has one.
+FIELDS = key_sets.FIELDS | {field.name: field for field in fields(GRPOConfig) if field.init}
 HEADER = ["key", "default", "meaning"]
 PAGE = """# Keys
 
@@ -21,19 +23,6 @@ These are the keys that rlkit adds to TRL's, or changes. [Recipes](recipes.md#tr
 
 <!-- `make docs` writes this page from the descriptions in the source. -->
 """
-# TRL's keys whose own default or description does not hold in a recipe.
-CHANGED = {
-    "bf16": ("", "Mixed precision. By default it is on where a GPU has it."),
-    "dtype": (
-        "",
-        "What the frozen weights under an adapter are loaded in. Weights that train are kept in float32. The default "
-        "is `bfloat16` with LoRA and `bf16`, and else `float32`.",
-    ),
-    "activation_checkpointing": ("false", "Save memory by computing the activations again in the backward pass."),
-    "logging_steps": ("1", "The optimizer steps between two logs."),
-    "output_dir": ("", "The run's folder. The default is `outputs/` and the recipe's name."),
-    "pad_to_multiple_of": ("auto", "Pad each micro-batch to a multiple of this many tokens. `auto` pads nothing."),
-}
 
 
 def run(options: Namespace) -> int:
@@ -43,7 +32,7 @@ def run(options: Namespace) -> int:
             show_table(HEADER, rows)
         say("\nTRL's keys work too. `rlkit keys WORD` finds any key by its name.")
         return 0
-    rows = [row for name, row in _every_key().items() if options.word.lower().replace("-", "_") in name]
+    rows = [row for name, row in every_key().items() if options.word.lower().replace("-", "_") in name]
     if not rows:
         raise InputError(f"No key has `{options.word}` in its name.{nearest(options.word, FIELDS)}")
     show_table(HEADER, rows)
@@ -58,12 +47,10 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _every_key() -> dict[str, list[str]]:
+def every_key() -> dict[str, list[str]]:
     """A row for each word that a recipe may hold as a key."""
-    own = FIELDS | {field.name: field for field in fields(GRPOConfig) if field.init}  # PPO's `algorithm` is no default
     return (
-        {name: _row(field) for name, field in own.items()}
-        | {name: [name, *row] for name, row in CHANGED.items()}
+        {name: _row(name) for name in KEYS}
         | {name: [name, "", f"Read as `{key}`."] for name, key in RENAMED.items()}
         | {name: [name, "", f"Sets the variable {variable}."] for name, variable in VARIABLES.items()}
         | {name: [name, "", f"Has no effect: {reason}."] for name, reason in NO_EFFECT.items()}
@@ -71,22 +58,30 @@ def _every_key() -> dict[str, list[str]]:
 
 
 def _by_topic() -> dict[str, list[list[str]]]:
+    """The keys that rlkit declares, in the order of its source."""
+    classes = dict.fromkeys(owner for section in SECTIONS for owner in reversed(section.__mro__))
+    names = [name for owner in classes if owner.__module__.startswith("rlkit.") for name in get_annotations(owner)]
     topics, topic = defaultdict(list), ""
-    for owner in dict.fromkeys(owner for section in SECTIONS for owner in reversed(section.__mro__)):
-        declared = list(vars(owner).get("__annotations__", ()))
-        own = [field for field in fields(owner) if field.name in declared] if is_dataclass(owner) else []
-        for field in sorted(own, key=lambda field: declared.index(field.name)):
-            if isinstance(text := field.metadata.get("help"), Description):
-                topic = text.topic or topic
-                topics[topic].append(_row(field))
+    for name in dict.fromkeys(name for name in names if name in KEYS):
+        topic = KEYS[name].topic or topic
+        topics[topic].append(_row(name))
     return topics
 
 
-def _row(field: Field) -> list[str]:
-    if field.name in REFUSED:
-        return [field.name, "", f"Not supported: {REFUSED[field.name]}."]
-    default = getattr(field.default, "value", field.default)
-    shown = str(default).lower() if isinstance(default, bool) else repr(default).strip("'")
-    choices = f" Values: `{'`, `'.join(CHOICES[field.name])}`." if field.name in CHOICES else ""
-    meaning = field.metadata.get("help", "").replace("%%", "%")  # as argparse reads it
-    return [field.name, "" if default in (None, MISSING) else shown, meaning + choices]
+def _row(name: str) -> list[str]:
+    key = KEYS[name]
+    if key.refused:
+        return [name, "", f"Not supported: {key.refused}."]
+    meaning = key.text or FIELDS[name].metadata.get("help", "").replace("%%", "%")  # TRL's is escaped for argparse
+    choices = f" Values: `{'`, `'.join(key.choices)}`." if key.choices else ""
+    return [name, _default(name), meaning + choices]
+
+
+def _default(name: str) -> str:
+    """As a recipe would write it."""
+    key = KEYS[name]
+    candidates = (key.recipe_default, key.fallback, FIELDS[name].default)
+    default = next((value for value in candidates if value not in (None, MISSING)), None)
+    if default is None or Is.DETECTED in key.traits:
+        return ""
+    return str(default).lower() if isinstance(default, bool) else repr(getattr(default, "value", default)).strip("'")

@@ -1,30 +1,27 @@
-"""The world that a job was launched for, and the one that it is really in."""
+"""Set up and check how a job was launched: its processes, its devices and DeepSpeed."""
 
 import os
 from dataclasses import is_dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
 from rlkit.common.errors import InputError
-
-if TYPE_CHECKING:
-    from rlkit.config.grpo import GRPOConfig
+from rlkit.config.grpo_keys import GRPOKeys
 
 
 def _flag(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true")
 
 
-def wants_deepspeed(config: "GRPOConfig") -> bool:
+def wants_deepspeed(config: GRPOKeys) -> bool:
     return bool(config.deepspeed) or _flag("ACCELERATE_USE_DEEPSPEED")
 
 
-def zero_stage(config: "GRPOConfig") -> int:
+def zero_stage(config: GRPOKeys) -> int:
     return config.deepspeed_plugin.zero_stage if config.deepspeed_plugin else 0
 
 
-def prepare_deepspeed_on_cpu(config: "GRPOConfig") -> None:
+def prepare_deepspeed_on_cpu(config: GRPOKeys) -> None:
     """Skip the shared-memory extension, which takes DeepSpeed minutes to compile. Gloo does the same work."""
     if not torch.accelerator.is_available() or (config.use_cpu and wants_deepspeed(config)):
         os.environ.setdefault("DS_ACCELERATOR", "cpu")  # or DeepSpeed guesses, and says so on standard output
@@ -34,27 +31,27 @@ def prepare_deepspeed_on_cpu(config: "GRPOConfig") -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-def forget_outdated_devices(config: "GRPOConfig") -> None:
-    """transformers sets up the devices, the precision and DeepSpeed once for a config, from these keys."""
+def forget_outdated_devices(config: GRPOKeys) -> None:
+    """transformers caches its set-up of devices, precision and DeepSpeed. Drop that if a key behind it changed."""
     keys = (config.use_cpu, config.bf16, config.fp16, config.deepspeed, config.ddp_backend, config.ddp_timeout)
-    # It replaces `accelerator_config` with an object, so a mapping or None there is new.
+    # The set-up turns `accelerator_config` into an object, so a mapping or None there was assigned since.
     if config.devices_for != keys or not is_dataclass(config.accelerator_config):
         config.__dict__.pop("_setup_devices", None)
         config.__dict__.pop("hf_deepspeed_config", None)
     config.__dict__.update(devices_for=keys)
 
 
-def keeps_masters(config: "GRPOConfig") -> bool:
+def keeps_masters(config: GRPOKeys) -> bool:
     """Whether DeepSpeed sets the weights' precision, and steps float32 copies of its own."""
     return bool(config.deepspeed_plugin) and (zero_stage(config) == 3 or config.mixed_precision != "no")
 
 
-def use_one_gpu(config: "GRPOConfig") -> None:
+def use_one_gpu(config: GRPOKeys) -> None:
     """A process that sees several GPUs uses the first. transformers would wrap the model in DataParallel."""
     config._n_gpu = min(config.n_gpu, 1)
 
 
-def check_world(config: "GRPOConfig") -> None:
+def check_world(config: GRPOKeys) -> None:
     """Refuse launches that would otherwise run to the end, as something other than what was asked for."""
     launched = int(os.environ.get("WORLD_SIZE", "1"))
     # For MULTI_CPU without MPI, accelerate sets up a rendezvous and then starts one process.
@@ -74,7 +71,7 @@ def check_world(config: "GRPOConfig") -> None:
         zero["stage3_gather_16bit_weights_on_model_save"] = True
 
 
-def _check_masters(config: "GRPOConfig") -> None:
+def _check_masters(config: GRPOKeys) -> None:
     """Refuse the DeepSpeed set-ups in which small steps round away."""
     for kind, key in (("bf16", "bf16_master_weights_and_grads"), ("fp16", "fp16_master_weights_and_grads")):
         if config.deepspeed_plugin.deepspeed_config.get(kind, {}).get(key):

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rlkit.common.declarations import described
+from rlkit.common.declarations import Is, described
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import UNSET, GRPOConfig
-from rlkit.config.presets import PPO_SPELLINGS
+from rlkit.config.grpo import GRPOConfig
+from rlkit.config.grpo_keys import UNSET
+from rlkit.config.old_keys import RENAMED
 
 
 @dataclass
@@ -15,34 +16,54 @@ class PPOConfig(GRPOConfig):
     """`GRPOConfig` with the `ppo` preset and a critic."""
 
     algorithm: str | None = "ppo"
-    lam: float = described(0.95, "GAE's lambda.", topic="The critic, with `algorithm: ppo`")
-    vf_coef: float = described(0.1, "The weight of the critic's loss.")
+    lam: float = described(
+        0.95,
+        "GAE's lambda.",
+        Is.NOT_NEGATIVE | Is.AT_MOST_ONE | Is.FOR_CRITIC,
+        topic="The critic, with `algorithm: ppo`",
+    )
+    vf_coef: float = described(0.1, "The weight of the critic's loss.", Is.NOT_NEGATIVE | Is.FOR_CRITIC)
     cliprange_value: float = described(
-        0.2, "How far a value may move from the one at the rollout's start before it is clipped."
+        0.2,
+        "How far a value may move from the one at the rollout's start before it is clipped.",
+        Is.POSITIVE | Is.FOR_CRITIC,
     )
     value_learning_rate: float = described(
-        UNSET, "The critic has the policy's kind of optimizer and its schedule. The default is `learning_rate`."
+        UNSET,
+        "The critic has the policy's kind of optimizer and its schedule. The default is `learning_rate`.",
+        Is.NOT_NEGATIVE | Is.FOR_CRITIC,
     )
-    value_warmup_steps: int = described(0, "The first steps, in which only the critic learns.")
+    value_warmup_steps: int = described(
+        0, "The first steps, in which only the critic learns.", Is.NOT_NEGATIVE | Is.FOR_CRITIC
+    )
 
-    kl_coef: float | None = described(None, "The same as `beta`.", topic="The names of TRL 1.12's PPO")
-    cliprange: float | None = described(None, "The same as `epsilon`.")
-    num_ppo_epochs: int | None = described(None, "The same as `num_iterations`.")
-    response_length: int | None = described(None, "The same as `max_completion_length`.")
+    kl_coef: float | None = described(
+        None, "The same as `beta`.", Is.FIXED | Is.FOR_CRITIC, topic="The names of TRL 1.12's PPO"
+    )
+    cliprange: float | None = described(None, "The same as `epsilon`.", Is.FIXED | Is.FOR_CRITIC)
+    num_ppo_epochs: int | None = described(None, "The same as `num_iterations`.", Is.FIXED | Is.FOR_CRITIC)
+    response_length: int | None = described(None, "The same as `max_completion_length`.", Is.FIXED | Is.FOR_CRITIC)
     num_mini_batches: int | None = described(
         None,
         "The optimizer steps that one pass over a rollout is cut into. It lowers the accumulation or the batch size.",
+        Is.POSITIVE | Is.FIXED | Is.FOR_CRITIC | Is.UNSAVED,
     )
-    total_episodes: int | None = described(None, "Sets the `max_steps` that trains on this many completions.")
-    sft_model_path: str | None = described(None, "The policy.")
-    reward_model_path: str | None = described(None, "A reward model.")
+    total_episodes: int | None = described(
+        None,
+        "Sets the `max_steps` that trains on this many completions.",
+        Is.POSITIVE | Is.FIXED | Is.FOR_CRITIC | Is.UNSAVED,
+        displaces=["max_steps"],
+    )
+    sft_model_path: str | None = described(None, "The policy.", Is.FIXED | Is.FOR_CRITIC)
+    reward_model_path: str | None = described(None, "A reward model.", Is.FIXED | Is.FOR_CRITIC)
 
     has_critic: ClassVar[bool] = True
 
     def _resolve(self) -> None:
         self.algorithm = self.algorithm or "ppo"
-        for old, new in PPO_SPELLINGS.items():
-            self._translate(old, new, getattr(self, old))
+        for old, new in RENAMED.items():
+            if old in PPOConfig.__annotations__ and hasattr(self, new):  # the trainer reads the two model paths itself
+                self._translate(old, new, getattr(self, old))
         if self.value_learning_rate is None:
             self.value_learning_rate = self.learning_rate
         if self.fp16:

@@ -2,24 +2,9 @@
 
 from typing import Any
 
-# TRL's defaults, for the settings that a preset can fill. `parts` is the optimizer steps that one rollout is cut into,
-# and `overlong_share` is `overlong_buffer` as a share of the length limit.
-DEFAULTS: dict[str, Any] = {
-    "loss_aggregation": "token",
-    "zero_variance": "keep",
-    "kl_placement": "loss",
-    "beta": 0.0,
-    "advantage": "group",
-    "scale_rewards": "group",
-    "surrogate": "clip",
-    "importance_sampling_level": "token",
-    "epsilon": 0.2,
-    "epsilon_high": None,
-    "use_bias_correction_kl": True,
-    "num_iterations": 1,
-    "parts": 1,
-    "overlong_share": 0,
-}
+# A preset may set these too. `epsilon_high` otherwise follows `epsilon`. The other two are no keys: `parts` is the
+# optimizer steps of one rollout, and `overlong_share` is `overlong_buffer` as a share of the length limit.
+WITHOUT_PRESET: dict[str, Any] = {"epsilon_high": None, "parts": 1, "overlong_share": 0}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {"loss_aggregation": "sequence", "beta": 0.04, "use_bias_correction_kl": False},
@@ -61,12 +46,4 @@ LOSS_TYPES = {
     "sapo": {"loss_aggregation": "sequence", "surrogate": "sapo"},
     "vespo": {"loss_aggregation": "token", "surrogate": "vespo"},
     "luspo": {"loss_aggregation": "sequence_sum", "surrogate": "clip"},
-}
-
-# Names of TRL 1.12's PPOConfig that only differ in spelling.
-PPO_SPELLINGS = {
-    "kl_coef": "beta",
-    "cliprange": "epsilon",
-    "num_ppo_epochs": "num_iterations",
-    "response_length": "max_completion_length",
 }

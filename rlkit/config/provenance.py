@@ -20,7 +20,8 @@ class Provenance:
     def __new__(cls, *_: Any, **named: Any) -> Any:
         config = super().__new__(cls)
         caller: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        # `dataclasses.replace` passes every field as if the user had given it, and has no hook but this call.
+        # `dataclasses.replace` passes every field as if the user had given it, and offers no hook. Only its frame
+        # knows the original. A hidden field could carry that too, but would show in `asdict` and in TRL's parser.
         if caller.f_globals is vars(dataclasses):
             original = caller.f_locals[caller.f_code.co_varnames[0]]
             changed = _changed_by_replace(list(named), _names(cls))
@@ -57,7 +58,7 @@ class Provenance:
 
 
 def _is_derived(value: Any, given: Any, settings: dict[str, Any]) -> bool:
-    """A new list or mapping is only another spelling of what was given. It stays, since it may be edited in place."""
+    """A new list or mapping still counts as the user's, since undoing it would lose an edit such as `append`."""
     plain = value is None or isinstance(value, str | int | float)
     return value is not given and (plain or any(value is other for other in settings.values()))
 

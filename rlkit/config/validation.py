@@ -2,68 +2,35 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from copy import copy
 from dataclasses import fields
 from functools import cache
-from typing import TYPE_CHECKING, Any, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
+from rlkit.common.declarations import Is, Key
 from rlkit.common.errors import InputError, counted, nearest
+from rlkit.config.grpo_keys import GRPOKeys
+from rlkit.config.key_lookup import keys_of
 from rlkit.config.launch import zero_stage
-from rlkit.config.presets import LOSS_TYPES, PRESETS
-from rlkit.objective import correction
-from rlkit.objective.advantages import GROUP_BASELINES, SCALES
-from rlkit.objective.aggregation import DENOMINATORS
-from rlkit.objective.kl import ESTIMATORS
-from rlkit.objective.process import STEP_CREDITS
-from rlkit.objective.reward_terms import ENSEMBLES
-from rlkit.objective.surrogates import RATIOS, SURROGATES
+from rlkit.config.trl_keys import TRL_KEYS
 from rlkit.usercode.loader import names_code
-from rlkit.usercode.methods import OFFERED, Method
+from rlkit.usercode.methods import Method
 
-if TYPE_CHECKING:
-    from rlkit.config.grpo import GRPOConfig
-
-CHOICES: dict[str, list[str]] = {
-    "algorithm": list(PRESETS),
-    "loss_type": list(LOSS_TYPES),
-    "loss_aggregation": list(DENOMINATORS),
-    "zero_variance": ["keep", "drop", "refill"],
-    "kl_placement": ["loss", "reward"],
-    "kl_estimator": list(ESTIMATORS),
-    "advantage": [*GROUP_BASELINES, "batch", "gae"],
-    "scale_rewards": list(SCALES),
-    "surrogate": list(SURROGATES),
-    "importance_sampling_level": list(RATIOS),
-    "vllm_importance_sampling_mode": list(correction.MODES),
-    "vllm_mode": ["colocate", "server"],
-    "step_credit": list(STEP_CREDITS),
-    "reward_ensemble": list(ENSEMBLES),
-    "reward_model_output": ["probability", "logit"],
-    "rollout_dtype": ["bfloat16", "float16"],
-    "stop_token": ["eos"],
-    "multi_objective_aggregation": ["sum_then_normalize", "normalize_then_sum"],
+BOUNDS: dict[Is, tuple[Callable[[float], bool], str]] = {
+    Is.POSITIVE: (lambda value: 0 < value < math.inf, "above 0"),
+    Is.NOT_NEGATIVE: (lambda value: 0 <= value < math.inf, "0 or more"),
+    Is.AT_MOST_ONE: (lambda value: value <= 1, "at most 1"),
+    Is.NOT_ZERO: (lambda value: value != 0, "above 0, or -1 to train for `num_train_epochs`"),
 }
-
-POSITIVE = """per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps steps_per_generation
-    generation_batch_size num_generations num_generations_eval num_iterations max_completion_length temperature top_p
-    repetition_penalty kl_target kl_horizon reward_clip delta repetition_ngram_size num_train_epochs num_mini_batches
-    sampling_token_budget total_episodes reward_warning_seconds cliprange_value
-    ref_model_sync_steps sapo_temperature_pos sapo_temperature_neg
-    max_turns max_turn_length max_concurrent_calls call_timeout vllm_importance_sampling_clip_max""".split()
-NOT_NEGATIVE = """beta epsilon epsilon_high learning_rate zero_variance_tolerance max_refill_rounds overlong_buffer
-    missing_eos_penalty repetition_penalty_coef reward_ensemble_std_coef min_p seed data_seed lam vf_coef
-    ref_model_mixup_alpha skip_solved off_policy_mask_threshold
-    max_tool_calling_iterations gamma value_learning_rate value_warmup_steps max_grad_norm weight_decay""".split()
 NOT_COMPILED = ["use_vllm", "rollout_dtype", "generation_kwargs", "cache_implementation"]
-PARAMETERS = {
-    "surrogate: sapo": ["sapo_temperature_pos", "sapo_temperature_neg"],
-    "surrogate: vespo": ["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"],
-    "sync_ref_model": ["ref_model_sync_steps", "ref_model_mixup_alpha"],
-}
-AT_MOST_ONE = ["top_p", "min_p", "gamma", "lam", "ref_model_mixup_alpha"]
+PARAMETERS = {key.needs: [name for name in TRL_KEYS if TRL_KEYS[name].needs == key.needs] for key in TRL_KEYS.values()}
+del PARAMETERS[""]
 
-# What None stands for, where it has a plain meaning that the code does not read as it is.
-OFF = {"top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "max_grad_norm": 0.0, "report_to": [], "debug": []}
+
+def _rlkit_class(config: GRPOKeys) -> type:
+    """The fields that a user's subclass adds are not checked."""
+    return next(kind for kind in type(config).__mro__ if kind.__module__.startswith("rlkit."))
 
 
 @cache
@@ -74,42 +41,48 @@ def _needing_values(kind: type) -> dict[str, Any]:
     return {f.name: f.default for f in fields(kind) if f.default is not None and f.name not in optional}
 
 
-def read_nones(config: "GRPOConfig") -> None:
-    """None turns a setting off, or is refused. The fields that a user's subclass adds are left alone."""
-    defaults = _needing_values(next(kind for kind in type(config).__mro__ if kind.__module__.startswith("rlkit.")))
-    for key in (key for key in defaults | OFF if getattr(config, key) is None):
-        if key not in OFF and not isinstance(defaults[key], bool):
-            raise InputError(f"`{key}` cannot be None. Give it a value, or leave it out for {defaults[key]!r}.")
-        setattr(config, key, copy(OFF.get(key, False)))
+def read_nones(config: GRPOKeys) -> None:
+    """None turns a setting off, or is refused."""
+    kind = _rlkit_class(config)
+    defaults = _needing_values(kind)
+    for name, key in keys_of(kind).items():
+        if getattr(config, name) is not None:
+            continue
+        if key.off is not None and not key.refused:
+            setattr(config, name, copy(key.off))
+        elif isinstance(defaults.get(name), bool):
+            setattr(config, name, False)
+        elif name in defaults:
+            raise InputError(f"`{name}` cannot be None. Give it a value, or leave it out for {defaults[name]!r}.")
 
 
-def check_choice(key: str, value: Any, choices: list[str]) -> None:
-    own = isinstance(value, Method) or (key in OFFERED and isinstance(value, str) and names_code(value))
-    if value is None or value in choices or own:
-        return
-    listed = ", ".join(choices) + ", or `file.py:function`" * (key in OFFERED)
-    raise InputError(f"`{key}` cannot be `{value}`.{nearest(value, choices)} The choices: {listed}.")
-
-
-def check_values(config: "GRPOConfig") -> None:
+def check_values(config: GRPOKeys) -> None:
     """Each setting on its own."""
-    for key, choices in CHOICES.items():
-        check_choice(key, getattr(config, key), choices)
-    for keys, allowed, rule in (
-        (POSITIVE, lambda value: 0 < value < math.inf, "above 0"),
-        (NOT_NEGATIVE, lambda value: 0 <= value < math.inf, "0 or more"),
-        (AT_MOST_ONE, lambda value: value <= 1, "at most 1"),
-        (["max_steps"], lambda value: value != 0, "above 0, or -1 to train for `num_train_epochs`"),
-    ):
-        for key in keys:
-            value = getattr(config, key, None)
-            if isinstance(value, str):
-                raise InputError(f"`{key}` is the text {value!r}, and must be a number.")
-            if value is not None and not allowed(value):
-                raise InputError(f"`{key}` is {value}, and must be {rule}.")
+    for name, key in keys_of(_rlkit_class(config)).items():
+        if (value := getattr(config, name)) is not None:
+            check_choice(name, value, key)
+            _check_bounds(name, value, key)
 
 
-def check_batch(config: "GRPOConfig") -> None:
+def check_choice(name: str, value: Any, key: Key) -> None:
+    if not key.choices or value in list(key.choices):
+        return
+    takes_code = Is.CODE in key.traits
+    if takes_code and isinstance(value, str) and (isinstance(value, Method) or names_code(value)):
+        return
+    listed = ", ".join(key.choices) + (", or `file.py:function`" if takes_code else "")
+    raise InputError(f"`{name}` cannot be `{value}`.{nearest(value, key.choices)} The choices: {listed}.")
+
+
+def _check_bounds(name: str, value: Any, key: Key) -> None:
+    for allowed, rule in (BOUNDS[bound] for bound in BOUNDS if bound in key.traits):
+        if isinstance(value, str):
+            raise InputError(f"`{name}` is the text {value!r}, and must be a number.")
+        if not allowed(value):
+            raise InputError(f"`{name}` is {value}, and must be {rule}.")
+
+
+def check_batch(config: GRPOKeys) -> None:
     """A rollout must be whole groups, and whole optimizer steps."""
     accumulation, steps, group = config.gradient_accumulation_steps, config.steps_per_generation, config.num_generations
     size, device = config.generation_batch_size, config.per_device_train_batch_size
@@ -134,15 +107,13 @@ def check_batch(config: "GRPOConfig") -> None:
         )
 
 
-def check_combinations(config: "GRPOConfig") -> None:
+def check_combinations(config: GRPOKeys) -> None:
     """Settings that cannot go together."""
     alone, by_group = config.num_generations == 1, config.compares_rows
-    own_advantage, gdpo = (
-        isinstance(config.advantage, Method),
-        config.multi_objective_aggregation == "normalize_then_sum",
-    )
-    cut = config.top_k > 0 or config.top_p < 1 or config.min_p or config.vllm_structured_outputs_regex
-    cut = cut or "structured_outputs" in (config.generation_kwargs or {})
+    own_advantage = isinstance(config.advantage, Method)
+    gdpo = config.multi_objective_aggregation == "normalize_then_sum"
+    structured = config.vllm_structured_outputs_regex or "structured_outputs" in (config.generation_kwargs or {})
+    excludes_tokens = config.top_k > 0 or config.top_p < 1 or config.min_p or structured
     conflicts = [
         (
             config.kl_placement == "loss" and config.kl_estimator == "k1",
@@ -180,12 +151,12 @@ def check_combinations(config: "GRPOConfig") -> None:
         (config.delta and not config.loss_reads("delta"), "`delta` acts only on `surrogate: clip`. Leave it out."),
         *(
             (
-                getattr(config, key) != getattr(type(config), key)
-                and not (config.sync_ref_model if key.startswith("ref") else config.loss_reads(key)),
-                f"`{key}` has no effect without `{needs}`. Leave it out.",
+                getattr(config, name) != getattr(type(config), name)
+                and not (config.sync_ref_model if key.needs == "sync_ref_model" else config.loss_reads(name)),
+                f"`{name}` has no effect without `{key.needs}`. Leave it out.",
             )
-            for needs, keys in PARAMETERS.items()
-            for key in keys
+            for name, key in keys_of(GRPOKeys).items()
+            if key.needs
         ),
         (
             isinstance(config.surrogate, Method)
@@ -220,7 +191,7 @@ def check_combinations(config: "GRPOConfig") -> None:
             "`sync_ref_model` moves the reference toward the policy, so it cannot go with `ref_model_name_or_path`.",
         ),
         (
-            config.use_vllm and config.vllm_importance_sampling_correction and cut,
+            config.use_vllm and config.vllm_importance_sampling_correction and excludes_tokens,
             "vLLM renormalises its log-probs after `top_k`, `top_p`, `min_p` or structured outputs, so they cannot be "
             "compared with the trainer's. Sample without those, or set `vllm_importance_sampling_correction: false`.",
         ),

@@ -1,29 +1,19 @@
-"""Every recipe key with its type, and the conversion of what was typed to that type."""
+"""Convert what was typed for a key to that key's type."""
 
 import math
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, replace
 from enum import Enum
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
-from trl import ModelConfig
-
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Entry, scalar
-from rlkit.config.ppo import PPOConfig
-from rlkit.config.validation import CHOICES, check_choice
-from rlkit.data.data_settings import DataSettings
-from rlkit.recipe.run_settings import RunSettings
-
-SECTIONS = (ModelConfig, DataSettings, RunSettings, PPOConfig)
-FIELDS: dict[str, Field] = {field.name: field for section in SECTIONS for field in fields(section) if field.init}
+from rlkit.config.validation import check_choice
+from rlkit.recipe.key_sets import FIELDS as FIELDS
+from rlkit.recipe.key_sets import KEYS, SECTIONS
 
 # Not the fields' own types, which transformers' argument parser rewrites in place.
 _TYPES = {name: kind for section in SECTIONS for name, kind in get_type_hints(section).items()}
-_CHOICES = CHOICES | {
-    "dtype": ["auto", "bfloat16", "float16", "float32"],
-    "log_level": ["passive", "debug", "info", "warning", "error", "critical"],
-}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {
     bool: "true or false",
@@ -44,10 +34,11 @@ def convert(key: str, entry: Entry) -> Any:
     if value is MISSING:
         wanted = " or ".join(dict.fromkeys(_NAMES[k] for k in (get_origin(k) or k for k in kinds) if k in _NAMES))
         raise InputError(f"{entry.place}: `{key}` takes {wanted or 'no value from a recipe'}, not `{entry.value}`.")
+    # transformers declares its own choices as enums. `debug` takes several of them in one text.
     words = [item.value for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum) for item in kind]
-    if (choices := _CHOICES.get(key, words)) and isinstance(value, str) and key != "debug":
+    if isinstance(value, str) and key != "debug":
         try:
-            check_choice(key, value, choices)
+            check_choice(key, value, replace(KEYS[key], choices=KEYS[key].choices or words))
         except InputError as error:
             raise InputError(f"{entry.place}: {error}") from None
     return value

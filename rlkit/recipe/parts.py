@@ -1,14 +1,13 @@
 """The optional parts of a run, such as an adapter or a critic, whose keys do nothing until one key turns them on."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
+from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer
-from rlkit.config.grpo import GRPOConfig
-from rlkit.config.ppo import PPOConfig
-from rlkit.recipe.key_types import FIELDS
+from rlkit.recipe.key_sets import keys_with
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,10 @@ class Part:
         return f"`{self.switch}: {'null' if value is None else str(value).lower()}`"
 
 
-_LORA_KEYS = {"use_rslora", "use_dora", *(key for key in FIELDS if key.startswith("lora_"))}
-_CRITIC_KEYS = {"value_model", *(f.name for f in fields(PPOConfig))} - {f.name for f in fields(GRPOConfig)}
-_4BIT_KEYS = {"use_bnb_nested_quant", *(key for key in FIELDS if key.startswith("bnb_4bit_"))}
-ADAPTER = Part("adapter", frozenset(_LORA_KEYS), "use_peft", True, False)
-CRITIC = Part("critic", frozenset(_CRITIC_KEYS), "algorithm", "ppo", None)
-PARTS = (ADAPTER, CRITIC, Part("4-bit model", frozenset(_4BIT_KEYS), "load_in_4bit", True, False))
+ADAPTER = Part("adapter", frozenset(keys_with(Is.FOR_ADAPTER)), "use_peft", on=True, off=False)
+CRITIC = Part("critic", frozenset(keys_with(Is.FOR_CRITIC)), "algorithm", on="ppo", off=None)
+FOUR_BITS = Part("4-bit model", frozenset(keys_with(Is.FOR_4_BITS)), "load_in_4bit", on=True, off=False)
+PARTS = (ADAPTER, CRITIC, FOUR_BITS)
 
 
 def idle_keys(part: Part, values: Mapping[str, Any]) -> list[str]:
@@ -41,7 +38,7 @@ def idle_keys(part: Part, values: Mapping[str, Any]) -> list[str]:
 
 
 def require_choice(part: Part, idle: Sequence[str], layers: Sequence[Layer], chosen: Container[str]) -> None:
-    """Idle keys pass only where the user has turned their part off: in the same file, or over it."""
+    """Refuse idle keys, unless the user has turned their part off by name: in the same layer or in a later one."""
     for layer in reversed(layers):
         if part.switch in layer or part.switch in chosen:
             return

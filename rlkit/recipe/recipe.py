@@ -14,36 +14,30 @@ import torch
 from transformers.utils import is_torch_tf32_available
 from trl import ModelConfig
 
+from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError
 from rlkit.common.secrets import conceal, remember, without_secrets
 from rlkit.common.yaml_file import Layer, layer_of, read_mapping
-from rlkit.config.grpo import NO_TF32, GRPOConfig
+from rlkit.config.grpo import NO_TF32, GRPOConfig, preset_of
+from rlkit.config.old_keys import RENAMED, VARIABLES
 from rlkit.config.ppo import PPOConfig
-from rlkit.config.presets import DEFAULTS, PRESETS
+from rlkit.config.presets import PRESETS
 from rlkit.config.refusals import REFUSED
-from rlkit.config.validation import CHOICES
 from rlkit.data.data_settings import DataSettings
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.bundled import locate
-from rlkit.recipe.key_types import FIELDS, convert, takes_null
+from rlkit.recipe.key_sets import FIELDS, KEYS, keys_with
+from rlkit.recipe.key_types import convert, takes_null
 from rlkit.recipe.parts import ADAPTER, CRITIC, PARTS, idle_keys, require_choice
 from rlkit.recipe.run_settings import RunSettings
-from rlkit.recipe.spellings import RENAMED, VARIABLES, hint, merge, translate
+from rlkit.recipe.spellings import hint, merge, translate
 from rlkit.rewards import gym
 from rlkit.store.migrations import with_later_keys
 from rlkit.store.relocation import PATH_KEYS, split_function
 from rlkit.store.run_folder import RunFolder
 from rlkit.usercode.methods import Method
 
-# Left out of a saved recipe: other spellings of a saved key, what only this launch knows, and what is refused anyway.
-_UNSAVED = {
-    *RENAMED,
-    *REFUSED,
-    *("loss_type", "generation_batch_size", "num_mini_batches", "total_episodes"),
-    *("hub_token", "local_rank", "resume_from_checkpoint"),
-}
-# What the machine decides unless the recipe does. run.json records it, so a saved recipe suits any machine.
-DETECTED = ("use_cpu", "bf16", "dtype", "dataloader_pin_memory")
+_UNSAVED = {*RENAMED, *REFUSED, *keys_with(Is.UNSAVED)}
 
 Source = str | Path | Mapping[str, Any] | None  # a file, a bundled name, the keys themselves, or no recipe at all
 
@@ -73,7 +67,8 @@ class Recipe:
 
     @property
     def detected(self) -> dict[str, Any]:
-        return {key: self.settings[key] for key in DETECTED if self.given.get(key) is None}
+        """What the machine has decided. It is kept out of a saved recipe, so that the recipe suits any machine."""
+        return {key: self.settings[key] for key in keys_with(Is.DETECTED) if self.given.get(key) is None}
 
 
 @contextmanager
@@ -108,7 +103,7 @@ def load_recipe(
     values = {**(defaults or {}), **{key: conceal(convert(key, entry), key) for key, entry in entries.items()}}
     values = {key: value for key, value in values.items() if value is not None or takes_null(key)}
     for key in PATH_KEYS:
-        if values.get(key) and values[key] not in CHOICES.get(key, ()):
+        if values.get(key) and values[key] not in list(KEYS[key].choices):
             values[key] = _absolute(values[key], path.parent)
     places = {key: entry.place for key, entry in entries.items()}
     with located(str(path), places):
@@ -142,7 +137,7 @@ def _layers(source: Source, layers: Sequence[Layer], notes: list[str]) -> tuple[
         own = _read(path)
     else:
         path, own = Path("command line"), {}
-    return path, [translate(noted(layer), notes) for layer in (own, *layers)]
+    return path, [translate(_remember_secrets(layer), notes) for layer in (own, *layers)]
 
 
 def _preset_notes(own: Layer, entries: Layer) -> list[str]:
@@ -150,9 +145,9 @@ def _preset_notes(own: Layer, entries: Layer) -> list[str]:
     chosen, before = entries.get("algorithm"), own.get("algorithm")
     if chosen is None or (before and before.text == chosen.text) or chosen.text not in PRESETS:
         return []
-    preset = DEFAULTS | PRESETS[chosen.text]
+    preset = preset_of(chosen.text)
     kept = [f"`{key}`" for key in preset if key in own and entries[key] is own[key] and own[key].value != preset[key]]
-    if kept and own.keys() >= DEFAULTS.keys() & FIELDS.keys():
+    if kept and own.keys() >= preset_of(None).keys() & FIELDS.keys():
         raise InputError(
             f"{chosen.place}: the run would not be `algorithm: {chosen.text}`, since the recipe sets every key of a "
             f"preset itself, and differs in {', '.join(kept)}. Remove those keys, or use the recipe that you wrote."
@@ -172,7 +167,7 @@ def _read(path: Path) -> Layer:
     return layer
 
 
-def noted(layer: Layer) -> Layer:
+def _remember_secrets(layer: Layer) -> Layer:
     """Learn the layer's credentials at once, so that even an error about the layer cannot quote them."""
     for key, entry in layer.items():
         conceal(entry.value, key)
@@ -205,7 +200,8 @@ def _absolute(value: Any, folder: Path) -> Any:
 
 
 def _with_defaults(values: dict[str, Any], name: str) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"output_dir": f"outputs/{name}", "logging_steps": 1}
+    defaults = {key: KEYS[key].recipe_default for key in KEYS if KEYS[key].recipe_default is not None}
+    defaults["output_dir"] = f"outputs/{name}"
     if values.get("log_completions"):
         defaults["num_completions_to_print"] = 2
     if (values.get("task") or "").startswith(gym.PREFIX):

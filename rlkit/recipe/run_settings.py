@@ -2,26 +2,28 @@
 
 from dataclasses import dataclass
 
-from rlkit.common.declarations import described
+from rlkit.common.declarations import Is, described
 
 
 @dataclass
 class RunSettings:
     reward_funcs: list[str] | None = described(
-        None, "The names of built-in rewards, or `file.py:function`.", topic="Rewards"
+        None, "The names of built-in rewards, or `file.py:function`.", Is.CODE | Is.REWARD, topic="Rewards"
     )
     reward_model_name_or_path: list[str] | None = described(
-        None, "One sequence classifier, or a list. A model with one output gives that output."
+        None, "One sequence classifier, or a list. A model with one output gives that output.", Is.MODEL | Is.REWARD
     )
     step_reward_funcs: list[str] | None = described(
         None,
         "Functions or models that reward each step. They work with or without outcome rewards, and not with "
         "`leave_one_out`.",
+        Is.CODE,
     )
     value_model: str | None = described(
         None,
         "A language model, a reward model or a saved `critic/`, with the policy's tokenizer. By default it is the "
         "policy, with a head of zeros.",
+        Is.MODEL | Is.FOR_CRITIC,
         topic="The critic, with `algorithm: ppo`",
     )
     chat_template: str | None = described(None, "A Jinja template in place of the tokenizer's.", topic="Data")
@@ -30,17 +32,20 @@ class RunSettings:
         "Longer prompts are left out and counted, and never cut. By default it is what the model's context leaves.",
     )
     rollout_func: str | None = described(
-        None, "`file.py:function`, to draw completions in your own way, as in TRL.", topic="Episodes"
+        None, "`file.py:function`, to draw completions in your own way, as in TRL.", Is.CODE, topic="Episodes"
     )
     environment: str | None = described(
-        None, "`file.py:Class`, or the name of a dict of classes, among which the data's `environment` column chooses."
+        None,
+        "`file.py:Class`, or the name of a dict of classes, among which the data's `environment` column chooses.",
+        Is.CODE | Is.REWARD,
     )
-    tools: list[str] | None = described(None, "A list of `file.py:function`.")
-    monitors: bool = described(True, "Watch the run, and raise alarms.", topic="Watching a run")
+    tools: list[str] | None = described(None, "A list of `file.py:function`.", Is.CODE | Is.WORDING)
+    monitors: bool = described(True, "Watch the run, and raise alarms.", Is.FREE_ON_RESUME, topic="Watching a run")
     stop_on_alarm: list[str] | bool = described(
         False,
         "True, or a list of monitors or kinds. The run stops with a checkpoint and exit status 1, and the same "
         "command goes on past that alarm.",
+        Is.FREE_ON_RESUME,
     )
     keep_best: bool = described(
         False,

@@ -1,4 +1,4 @@
-"""Keys of older TRL and open-r1 recipes, and keys that are other ways to set the same thing."""
+"""Bring a recipe's layers into today's keys, merge them, and suggest a key for an unknown one."""
 
 import re
 from dataclasses import replace
@@ -6,61 +6,12 @@ from difflib import get_close_matches
 
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Entry, Layer
-from rlkit.config.presets import LOSS_TYPES, PPO_SPELLINGS
-from rlkit.config.refusals import REFUSED
-from rlkit.recipe.key_types import FIELDS, convert
-
-RENAMED = PPO_SPELLINGS | {
-    "torch_dtype": "dtype",
-    "warmup_ratio": "warmup_steps",  # which reads a value under 1 as a share
-    "gradient_checkpointing": "activation_checkpointing",
-    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
-    "evaluation_strategy": "eval_strategy",
-    "no_cuda": "use_cpu",
-    "dataset_config_name": "dataset_config",
-    "dataset_configs": "dataset_config",
-    "dataset_mixture": "datasets",
-    "hub_model_revision": "hub_revision",
-    "vllm_max_model_len": "vllm_max_model_length",
-    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
-    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
-    "sft_model_path": "model_name_or_path",
-    "reward_model_path": "reward_model_name_or_path",
-}
-
-NO_EFFECT = {
-    "overwrite_output_dir": "the same command resumes a run, and `--overwrite` replaces it",
-    "vllm_device": "vLLM shares the training GPUs, or runs as a server",
-    "vllm_dtype": "vLLM takes the model's",
-    "vllm_enable_prefix_caching": "vLLM decides",
-    "vllm_enforce_eager": "vLLM decides",
-    "vllm_enable_chunked_prefill": "vLLM decides",
-    "vllm_max_num_seqs": "it follows the batch",
-    "use_liger": "rlkit scores through TRL's fused head",
-    "use_liger_kernel": "rlkit scores through TRL's fused head",
-    "use_liger_loss": "rlkit scores through TRL's fused head",
-    "ignore_bias_buffers": "no supported model needs it",
-    "dataset_num_proc": "data is read in one process",
-    "dataloader_num_workers": "data is read in one process",
-    "preprocessing_num_workers": "data is read in one process",
-    "dataset_processes": "data is read in one process",
-    "group_by_length": "a batch is packed, whatever its lengths",
-    "local_rollout_forward_batch_size": "scoring uses `per_device_train_batch_size`",
-    "num_sample_generations": "samples are in rollouts.jsonl",
-    "logging_dir": "trackers choose their own folder",
-    "save_only_model": "a checkpoint holds all that a resume needs",
-    "save_safetensors": "weights are always safetensors",
-    "wandb_log_unique_prompts": "see `log_unique_prompts`",
-    "benchmarks": "see `rlkit eval`",
-    "callbacks": "open-r1's uploads each checkpoint, as `hub_strategy` does",
-    "overwrite_hub_revision": "see `hub_revision`",
-    "push_to_hub_revision": "see `hub_revision`",
-}
+from rlkit.config.old_keys import NO_EFFECT, RENAMED
+from rlkit.config.presets import LOSS_TYPES
+from rlkit.recipe.key_sets import KEYS
+from rlkit.recipe.key_types import convert
 
 _UPLOADER = "push_to_hub_revision"  # the only callback that open-r1 has
-
-# open-r1's keys that stand for an environment variable.
-VARIABLES = {"wandb_entity": "WANDB_ENTITY", "wandb_project": "WANDB_PROJECT", "wandb_run_group": "WANDB_RUN_GROUP"}
 
 # Other trainers' names for a key. Their values may differ in form, so they get a hint and are not translated.
 _FOREIGN = {
@@ -95,12 +46,7 @@ DISPLACES = {
     "dataset_name": ["task", "datasets", "legacy_data"],
     "eval_dataset_name": ["test_split_size"],
     "test_split_size": ["eval_dataset_name"],
-    "steps_per_generation": ["generation_batch_size"],
-    "generation_batch_size": ["steps_per_generation"],
-    "max_steps": ["total_episodes"],
-    "total_episodes": ["max_steps"],
-    "num_train_epochs": ["max_steps", "total_episodes"],
-}
+} | {name: list(key.displaces) for name, key in KEYS.items() if key.displaces}
 
 
 def translate(layer: Layer, notes: list[str]) -> Layer:
@@ -138,20 +84,20 @@ def translate(layer: Layer, notes: list[str]) -> Layer:
 
 
 def hint(key: str) -> str:
-    """A sentence about an unknown key. What it means counts for more than how it is spelt."""
+    """A sentence about an unknown key: what to use for its purpose if that is known, or else the nearest name."""
     if re.match(r"ref(erence)?(_(model|policy|name|path|pretrain|adapter)|$)", key):
         return "The reference is the starting policy, unless `ref_model_name_or_path` names another."
     if re.match(r"tokenizer(_(name|id|path)|$)", key):
         return "The tokenizer is always that of `model_name_or_path`. Remove the key."
     if re.match(r"cosine_(min|max)_|repetition_(n_grams|max_penalty)$|soft_punish_cache$", key):
         return "A reward has TRL's defaults. For other values, make it in a file and name that in `reward_funcs`."
-    meanings = {name: name for name in FIELDS.keys() - REFUSED.keys()} | RENAMED | MEANS
+    meanings = {name: name for name in KEYS if not KEYS[name].refused} | RENAMED | MEANS
     close = get_close_matches(key, meanings, n=1)
     return f"Did you mean `{meanings[close[0]]}`?" if close else "`rlkit keys` lists the keys."
 
 
 def merge(layers: list[Layer]) -> Layer:
-    """Later layers win, over every spelling."""
+    """A later layer wins, also over the keys that its own keys displace."""
     merged: Layer = {}
     for layer in layers:
         displaced = {other for key, entry in layer.items() if entry.value for other in DISPLACES.get(key, [])}

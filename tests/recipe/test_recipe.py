@@ -9,12 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlkit import GRPOConfig
-from rlkit.cli.keys_command import CHANGED
 from rlkit.common import yaml_file
 from rlkit.common.errors import InputError
 from rlkit.recipe.bundled import bundled
 from rlkit.recipe.flags import parse_overrides
-from rlkit.recipe.key_types import FIELDS
+from rlkit.recipe.key_sets import FIELDS
 from rlkit.recipe.recipe import load_recipe
 from rlkit.recipe.spellings import MEANS
 
@@ -78,11 +77,6 @@ def test_a_dict_and_python_values_are_read_like_a_file(load, tmp_path):
     assert load_recipe(source).args.output_dir == "outputs/recipe"
     with pytest.raises(InputError, match="recipe: `seed` is a set"):
         load_recipe(source | {"seed": {1}})
-
-
-def test_the_defaults_that_the_page_of_keys_states_by_hand_are_a_recipes(load):
-    stated = "".join(f"{key}: {default}\n" for key, (default, _) in CHANGED.items() if default)
-    assert stated and load(stated).settings == load("").settings
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_every_attribute_that_trl_sets_acts_or_is_watched(tmp_path):
     plain = vars(transformers.Trainer(tiny(), transformers.TrainingArguments(str(tmp_path), use_cpu=True)))
     read = """beta ref_model reward_weights rollout_func eos_token_ids generation_config log_completions log_multimodal
         log_unique_prompts num_completions_to_print"""
-    known = {*read.split(), *overrides.COPIES, "epsilon_low", *overrides.FIXED, *overrides.UNSUPPORTED}
+    known = {*read.split(), *overrides.COPIES, *overrides.FIXED, *overrides.UNSUPPORTED}
     assert {name for name in theirs.keys() - plain.keys() if not name.startswith("_")} <= known
 
 

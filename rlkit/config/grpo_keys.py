@@ -1,0 +1,314 @@
+"""The keys that rlkit adds to TRL's `GRPOConfig`, or changes. trl_keys.py has those that it only inherits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import trl
+
+from rlkit.common.declarations import Is, described
+from rlkit.common.secrets import reveal
+from rlkit.config.presets import LOSS_TYPES, PRESETS
+from rlkit.objective import correction
+from rlkit.objective.advantages import GROUP_BASELINES, SCALES
+from rlkit.objective.aggregation import DENOMINATORS
+from rlkit.objective.kl import ESTIMATORS
+from rlkit.objective.process import STEP_CREDITS
+from rlkit.objective.reward_terms import ENSEMBLES
+from rlkit.objective.surrogates import RATIOS, SURROGATES
+from rlkit.usercode.methods import Method, named_by
+
+# Marks a setting as left out, for the preset or the machine to fill. None of them is None afterwards.
+UNSET: Any = None
+
+
+@dataclass
+class GRPOKeys(trl.GRPOConfig):
+    """The fields and properties of `GRPOConfig`, which adds the checks and fills in what is left out."""
+
+    algorithm: str | None = described(
+        None,
+        "A preset, which fills only the keys that you leave out. The defaults on this page are those without one.",
+        Is.FIXED | Is.OBJECTIVE,
+        choices=PRESETS,
+        topic="The objective",
+    )
+
+    loss_aggregation: str = described(
+        UNSET, "How the tokens' losses are averaged.", Is.OBJECTIVE, choices=DENOMINATORS, fallback="token"
+    )
+    zero_variance: str = described(
+        UNSET,
+        "What happens to a flat group, whose rewards are all equal.",
+        Is.OBJECTIVE,
+        choices=["keep", "drop", "refill"],
+        fallback="keep",
+    )
+    zero_variance_tolerance: float = described(
+        1e-6, "The largest spread of rewards that counts as flat.", Is.NOT_NEGATIVE | Is.OBJECTIVE
+    )
+    zero_variance_reward: str | None = described(
+        None, "The one reward that decides whether a group is flat, in place of the sum.", Is.OBJECTIVE
+    )
+    max_refill_rounds: int = described(
+        10, "The most further prompts that `refill` tries, in rollouts' worth.", Is.NOT_NEGATIVE | Is.OBJECTIVE
+    )
+    skip_solved: float | None = described(
+        None,
+        "Pass over a prompt once its group's mean score is this high. A value up to 1 needs scores up to 1: see "
+        "`success_reward`. 0 turns it off.",
+        Is.NOT_NEGATIVE | Is.OBJECTIVE,
+    )
+    kl_placement: str = described(
+        UNSET, "Where the KL term acts.", Is.OBJECTIVE, choices=["loss", "reward"], fallback="loss"
+    )
+    kl_estimator: str = described(
+        UNSET, "The default is `k1` in the reward, and `k3` in the loss.", Is.OBJECTIVE, choices=ESTIMATORS
+    )
+    kl_target: float | None = described(None, "Adapt `beta` toward this KL per completion.", Is.POSITIVE | Is.OBJECTIVE)
+    kl_horizon: float | None = described(
+        None,
+        "The completions over which `beta` adapts. The default is those of five rollouts, which moves it by at most "
+        "4 percent a rollout.",
+        Is.POSITIVE | Is.OBJECTIVE,
+    )
+    ref_model_name_or_path: str | None = described(
+        None, "A model or a saved adapter to be the reference, in place of the starting policy.", Is.FIXED | Is.MODEL
+    )
+    eval_kl: bool = described(
+        False,
+        "Score the KL per token to the reference in each evaluation, also with `beta` 0. A sweep turns it on where "
+        "that takes no further model.",
+        Is.FIXED | Is.FREE_ON_RESUME,
+    )
+
+    advantage: str = described(
+        UNSET,
+        "The baseline that a reward is compared with, or `file.py:function`.",
+        Is.CODE | Is.OBJECTIVE,
+        choices=[*GROUP_BASELINES, "batch", "gae"],
+        fallback="group",
+    )
+    gamma: float = described(
+        1.0, "The discount of the `batch` and `gae` advantages.", Is.NOT_NEGATIVE | Is.AT_MOST_ONE | Is.OBJECTIVE
+    )
+    surrogate: str = described(
+        UNSET,
+        "The policy's loss for each token, or `file.py:function`.",
+        Is.CODE | Is.OBJECTIVE,
+        choices=SURROGATES,
+        fallback="clip",
+    )
+    advantage_kwargs: dict | str | None = described(
+        None, "Further arguments for an `advantage` of your own.", Is.OBJECTIVE
+    )
+    surrogate_kwargs: dict | str | None = described(
+        None, "Further arguments for a `surrogate` of your own.", Is.OBJECTIVE
+    )
+
+    overlong_buffer: int = described(
+        UNSET,
+        "A penalty that grows from 0 to 1 over this many tokens before the length limit. The default is 0, for none.",
+        Is.NOT_NEGATIVE | Is.OBJECTIVE,
+        topic="Rewards",
+    )
+    missing_eos_penalty: float | None = described(
+        None, "The cost of having no stop token.", Is.NOT_NEGATIVE | Is.OBJECTIVE
+    )
+    reward_clip: float | None = described(
+        None, "Hold the reward within plus and minus this.", Is.POSITIVE | Is.OBJECTIVE
+    )
+    repetition_penalty_coef: float = described(
+        0.0, "The cost of a completion whose n-grams all repeat.", Is.NOT_NEGATIVE | Is.OBJECTIVE
+    )
+    repetition_ngram_size: int = described(3, "The length of those n-grams, in tokens.", Is.POSITIVE | Is.OBJECTIVE)
+
+    reward_warning_seconds: float = described(
+        60.0, "Warn of a reward function that has not returned after this long.", Is.POSITIVE | Is.FREE_ON_RESUME
+    )
+    success_reward: str | None = described(
+        None,
+        "The reward that says what is right, with a score of 1 or more. It gives greedy accuracy and pass@k. By "
+        "default it is `accuracy`.",
+    )
+
+    max_turns: int | None = described(
+        None,
+        "The most turns of an episode. One that reaches it has stopped, and is not truncated.",
+        Is.POSITIVE,
+        topic="Episodes",
+    )
+    max_turn_length: int | None = described(
+        None,
+        "The most tokens in a turn. A text environment still answers a turn that was cut off. With tools, a turn that "
+        "is cut off before a whole call ends the episode as truncated.",
+        Is.POSITIVE,
+    )
+    max_concurrent_calls: int | None = described(
+        None,
+        "The episodes on one process whose calls may run at once, with plain functions on threads. By default those "
+        "run one after another on the main thread, and 64 async ones overlap.",
+        Is.POSITIVE | Is.FREE_ON_RESUME,
+    )
+    call_timeout: float | None = described(
+        120.0,
+        "The seconds that one call of a tool or an environment may take, or null.",
+        Is.POSITIVE | Is.FREE_ON_RESUME,
+    )
+
+    reward_model_label: list[str] | None = described(
+        None,
+        "The label to reward, for a model with several. A list has one for each model.",
+        Is.FIXED | Is.REWARD,
+        topic="Rewards",
+    )
+    reward_model_output: str = described(
+        "probability", "What a reward model gives for that label.", Is.FIXED, choices=["probability", "logit"]
+    )
+    reward_ensemble: str | None = described(
+        None,
+        "Make all reward models one reward, with one weight. For a list of models in a recipe the default is `mean`.",
+        Is.FIXED | Is.REWARD,
+        choices=ENSEMBLES,
+    )
+    reward_ensemble_std_coef: float = described(
+        1.0, "The multiple of their deviation that `mean_minus_std` subtracts.", Is.NOT_NEGATIVE | Is.FIXED
+    )
+    step_separator: str = described("\n", "The text that ends a step.", Is.FIXED)
+    step_credit: str = described(
+        "to_go",
+        "With group advantages, a token gets its step's reward and all later ones, or only its own step's.",
+        Is.OBJECTIVE,
+        choices=STEP_CREDITS,
+    )
+    step_reward_weights: list[float] | None = described(
+        None, "The weights of `step_reward_funcs`, which are summed step by step.", Is.FIXED
+    )
+
+    stop_token: str | None = described(
+        None,
+        "TRL's old key for ending at the model's end token, which a completion always does.",
+        Is.FIXED,
+        choices=["eos"],
+        topic="Sampling",
+    )
+    stop_token_id: list[int] | None = described(
+        None, "One or more ids that end a completion, besides the model's own.", Is.FIXED
+    )
+    rollout_dtype: str | None = described(
+        None, "Sample with a merged copy of the linear layers in this precision.", choices=["bfloat16", "float16"]
+    )
+    sampling_token_budget: int = described(
+        131072,
+        "The most tokens in a process's key-value cache. Each row reserves the longest prompt and "
+        "`max_completion_length`, and waits until there is room. One row always runs.",
+        Is.POSITIVE | Is.FIXED | Is.FREE_ON_RESUME,
+    )
+    compile_decoder: bool = described(
+        False,
+        "Compile the decoder's step at one fixed shape, so that a GPU can replay it as a graph.",
+        Is.FIXED | Is.FREE_ON_RESUME,
+    )
+    fast_path: bool = described(
+        True,
+        "False turns off the packed pass, rlkit's decoder and the other shortcuts. The update stays the same.",
+        Is.FIXED | Is.FREE_ON_RESUME,
+    )
+
+    loss_type: str | None = described(
+        None,
+        "TRL's name for a pair of `loss_aggregation` and `surrogate`.",
+        Is.FIXED | Is.UNSAVED,
+        choices=LOSS_TYPES,
+        topic="TRL's keys that a preset can fill",
+    )
+    beta: float = described(UNSET, "The weight of the KL term.", Is.NOT_NEGATIVE | Is.OBJECTIVE, fallback=0.0)
+    scale_rewards: str = described(
+        UNSET, "The deviation that advantages are divided by.", Is.OBJECTIVE, choices=SCALES, fallback="group"
+    )
+    importance_sampling_level: str = described(
+        UNSET, "`sequence` is GSPO's ratio.", Is.OBJECTIVE, choices=RATIOS, fallback="token"
+    )
+    epsilon: float = described(
+        UNSET, "How far the clip lets the ratio fall below 1.", Is.NOT_NEGATIVE | Is.OBJECTIVE, fallback=0.2
+    )
+    epsilon_high: float = described(
+        UNSET,
+        "How far the clip lets the ratio rise above 1. The default is `epsilon`. For `cispo` it is the cap itself, "
+        "and 5 by default.",
+        Is.NOT_NEGATIVE | Is.OBJECTIVE,
+    )
+    use_bias_correction_kl: bool = described(
+        UNSET, "Weigh the KL in the loss by the ratio.", Is.OBJECTIVE, fallback=True
+    )
+    num_iterations: int = described(
+        UNSET, "The passes over each rollout.", Is.POSITIVE | Is.FIXED_IN_A_RUN | Is.OBJECTIVE, fallback=1
+    )
+    max_completion_length: int = described(
+        UNSET, "In tokens, with all turns and observations. The default is 512.", Is.POSITIVE
+    )
+    steps_per_generation: int = described(
+        UNSET,
+        "The size of a rollout in micro-batches. It must be whole optimizer steps, and is one by default.",
+        Is.POSITIVE | Is.FIXED | Is.LAYOUT,
+        displaces=["generation_batch_size"],
+    )
+    generation_batch_size: int = described(
+        UNSET,
+        "The size of a rollout in completions, in place of `steps_per_generation`.",
+        Is.POSITIVE | Is.FIXED | Is.UNSAVED,
+        displaces=["steps_per_generation"],
+    )
+
+    disable_dropout: bool = described(
+        True,
+        "Turn dropout off, so that a token's log-prob is the same in every pass.",
+        topic="TRL's keys with another default",
+    )
+    vllm_importance_sampling_mode: str = described(
+        "token_truncate",
+        "How the weights that correct for a sampler are bounded. A mask zeroes those that truncation would cap.",
+        Is.OBJECTIVE,
+        choices=correction.MODES,
+    )
+    num_generations_eval: int | None = described(1, "The samples for each held-out prompt.", Is.POSITIVE)
+
+    has_critic: ClassVar[bool] = False
+    devices_for: ClassVar[tuple] = ()  # the values of the keys that the devices were last set up for
+    # transformers reads these from JSON on a command line.
+    _VALID_DICT_FIELDS: ClassVar = [*trl.GRPOConfig._VALID_DICT_FIELDS, "advantage_kwargs", "surrogate_kwargs"]
+
+    @property
+    def compares_rows(self) -> bool:
+        """Whether a row's tokens share one advantage, and do not get theirs from the rewards over time."""
+        return self.advantage not in ("batch", "gae")
+
+    @property
+    def surrogate_function(self) -> Callable[..., Any]:
+        return self.surrogate.function if isinstance(self.surrogate, Method) else SURROGATES[self.surrogate]
+
+    def loss_reads(self, name: str) -> bool:
+        return name in named_by(self.surrogate_function)
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.beta) or self.loss_reads("ref") or self.eval_kl
+
+    @property
+    def parts(self) -> int:
+        """The optimizer steps that one pass over a rollout is cut into."""
+        return self.steps_per_generation // self.gradient_accumulation_steps
+
+    @property
+    def updates_per_rollout(self) -> int:
+        return self.parts * self.num_iterations
+
+    @property
+    def prompts_per_rollout(self) -> int:
+        return self.generation_batch_size // self.num_generations
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained`."""
+        defaults = {"trust_remote_code": self.trust_remote_code, "dtype": "float32", "device_map": None}
+        return defaults | reveal(self.model_init_kwargs or {})
