@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import fields
 from functools import cache
@@ -15,7 +15,7 @@ from rlkit.config.key_lookup import keys_of
 from rlkit.config.launch import zero_stage
 from rlkit.config.trl_keys import TRL_KEYS
 from rlkit.usercode.loader import names_code
-from rlkit.usercode.methods import Method
+from rlkit.usercode.methods import OFFERED, Method
 
 BOUNDS: dict[Is, tuple[Callable[[float], bool], str]] = {
     Is.POSITIVE: (lambda value: 0 < value < math.inf, "above 0"),
@@ -60,18 +60,19 @@ def check_values(config: GRPOKeys) -> None:
     """Each setting on its own."""
     for name, key in keys_of(_rlkit_class(config)).items():
         if (value := getattr(config, name)) is not None:
-            check_choice(name, value, key)
+            check_choice(name, value, key.choices)
             _check_bounds(name, value, key)
 
 
-def check_choice(name: str, value: Any, key: Key) -> None:
-    if not key.choices or value in list(key.choices):
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    """Where there are no choices, any value passes."""
+    if value is None or not choices or value in list(choices):
         return
-    takes_code = Is.CODE in key.traits
+    takes_code = name in OFFERED
     if takes_code and isinstance(value, str) and (isinstance(value, Method) or names_code(value)):
         return
-    listed = ", ".join(key.choices) + (", or `file.py:function`" if takes_code else "")
-    raise InputError(f"`{name}` cannot be `{value}`.{nearest(value, key.choices)} The choices: {listed}.")
+    listed = ", ".join(choices) + (", or `file.py:function`" if takes_code else "")
+    raise InputError(f"`{name}` cannot be `{value}`.{nearest(value, choices)} The choices: {listed}.")
 
 
 def _check_bounds(name: str, value: Any, key: Key) -> None:

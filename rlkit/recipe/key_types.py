@@ -1,7 +1,7 @@
 """Convert what was typed for a key to that key's type."""
 
 import math
-from dataclasses import MISSING, replace
+from dataclasses import MISSING
 from enum import Enum
 from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
@@ -38,7 +38,7 @@ def convert(key: str, entry: Entry) -> Any:
     words = [item.value for kind in kinds if isinstance(kind, type) and issubclass(kind, Enum) for item in kind]
     if isinstance(value, str) and key != "debug":
         try:
-            check_choice(key, value, replace(KEYS[key], choices=KEYS[key].choices or words))
+            check_choice(key, value, KEYS[key].choices or words)
         except InputError as error:
             raise InputError(f"{entry.place}: {error}") from None
     return value
