@@ -19,9 +19,10 @@ from rlkit.rewards.extraction import (
     without_text_commands,
 )
 from rlkit.rewards.labels import as_label, gives_label, has_digit_boxes, is_text, joined_digit_boxes
+from rlkit.rewards.matches import score_against_golds
 from rlkit.rewards.numerals import DECIMAL, read_number, same_number
 from rlkit.rewards.symbols import GREEK
-from rlkit.rewards.text import Text, text_of, whole_turns, without_thinking
+from rlkit.rewards.text import Text, text_of, without_thinking
 from rlkit.rewards.units import Unit, read_unit, split_unit, units_agree
 
 # Each spelling of an answer can cost a call to the checker, so their number is bounded.
@@ -29,7 +30,7 @@ _MAX_SPELLINGS = 8
 _UNFINISHED_SUM = re.compile(rf"-?{DECIMAL}(?: *+(?:[-+*x\u00d7]|\\times|\\cdot) *+{DECIMAL})++")
 _ASSIGNMENT = re.compile(r"[^=,;<>!]++=(?:[^=,;]++=)*+ *+([^=]++)")
 _WORDS = re.compile(r"[^\W\d_]{2,}+(?:[ '-][^\W\d_]++)*+")
-_BASED = re.compile(r"(?<![\w.\\])\(?(?:(\d[\d.]*+)\)?_\{?(\d++)|([\dA-F]{2,}+)\)?_\{?(1[1-6]))\}?")
+_BASED = re.compile(r"(?<![\w.\\])(?:(\d[\d.]*+)_\{?(\d++)|([\dA-F]{2,}+)\)?_\{?(1[1-6]))\}?")
 _PREFIXED = re.compile(r"\b0(?:b[01]|o[0-7]|x[\dA-Fa-f])")
 _INEQUALITY = re.compile(r"[<>]|\\[lg](?:eq?|t)\b")
 # The group is a letter that names a variable. Text, other commands and e-notation are passed over.
@@ -56,10 +57,7 @@ def accuracy(
     **kwargs: Any,
 ) -> list[float | None]:
     """1 for the gold answer, 0 for a wrong, missing or hedged one, None where the gold cannot be read."""
-    rewards: list[float | None] = []
-    for text, reference in zip(whole_turns(completions, prompts), solution, strict=True):
-        gold = _read_gold(reference)
-        rewards.append(None if gold is None else float(_is_correct(without_thinking(text), gold)))
+    rewards = score_against_golds(completions, prompts, map(_read_gold, solution), _is_correct)
     if log_metric is not None:
         log_metric("rewards/accuracy/unreadable_gold", rewards.count(None))
     return rewards
@@ -120,6 +118,11 @@ def _is_correct(text: str, reference: _Gold) -> bool:
             return False
         lists = final_lists(text)
         return len(lists) <= _MAX_SPELLINGS and all(_same_list(items, wanted) for items in lists)
+    # A question can ask for dozens or millions. Then the solution writes `7 dozen`, and ends in `#### 7`.
+    if read_number(gold) and (
+        counted_in := re.search(rf"(?<![\d.,]){re.escape(gold)} (dozen|thousand|[mb]illion)", solution)
+    ):
+        text = re.sub(rf"\b{counted_in[1]}s?\b", "units", text)
     value, unit = split_unit(gold)
     return _covers(final_answers(text, numeric=read_number(value) is not None, units=bool(unit)), [gold])
 

@@ -6,7 +6,7 @@ Every search around a choice has a bounded reach, so the time stays linear in th
 import re
 
 from rlkit.rewards.extraction import DOUBT, normalize
-from rlkit.rewards.marks import marked_answers
+from rlkit.rewards.marks import marked_answers, with_marks_replaced
 
 _REACH = 200
 _MARKUP = re.compile(r"\\(?:text[a-z]*+|math[a-z]++|mbox|bf|rm)\b|\\[()\[\]]|[{}$]")
@@ -110,14 +110,14 @@ def _stated(form: re.Pattern[str], text: str, start: int = 0) -> list[re.Match[s
 def _plain(text: str) -> tuple[str, list[str]]:
     """The text without markup and with `Answer:` in place of each mark, and the contents of the marks."""
     text = normalize(_SET_APART.sub(r"(\1)", text))
-    pieces, marked, end = [], [], 0
-    for mark in marked_answers(text):
-        letter = option_letter(mark.text)
-        marked.append(f"({letter.upper()})" if letter else _MARKUP.sub("", mark.text).strip())
-        pieces += [text[end : mark.start], " Answer: ", marked[-1]]
-        end = mark.end
-    text = re.sub(r"[ \t\r]++", " ", _MARKUP.sub("", "".join(pieces) + text[end:]))
-    return _OPTION_TEXT.sub(r"\1", text), marked
+    marked = [_plain_mark(mark.text) for mark in marked_answers(text)]
+    text = _MARKUP.sub("", with_marks_replaced(text, lambda content: f" Answer: {_plain_mark(content)}"))
+    return _OPTION_TEXT.sub(r"\1", re.sub(r"[ \t\r]++", " ", text)), marked
+
+
+def _plain_mark(content: str) -> str:
+    letter = option_letter(content)
+    return f"({letter.upper()})" if letter else _MARKUP.sub("", content).strip()
 
 
 def _surroundings(text: str, choice: re.Match[str]) -> tuple[str, str, str]:

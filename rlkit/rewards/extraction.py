@@ -8,7 +8,7 @@ from rlkit.rewards.calculator import calculate
 from rlkit.rewards.compound import CLOCK, list_items
 from rlkit.rewards.marks import PHANTOM, Span, has_words, labelled_answers, marked_answers
 from rlkit.rewards.numerals import CURRENCY, DECIMAL, read_number
-from rlkit.rewards.symbols import as_latex
+from rlkit.rewards.symbols import TEXT_COMMAND, as_latex
 from rlkit.rewards.units import read_unit, split_unit
 
 _DECORATION = re.compile(r"\*\*(?!\d)|(?<!\d)\*\*|\\[!,]|\\(?=[$%])|\\(?:left|right|displaystyle)\b")
@@ -18,9 +18,11 @@ _DEGREES = re.compile(r"(?:\{\})?\^(?:\\circ\b|\{\\circ\})|\\degree\b")
 _PERCENT = re.compile(r"(?<=\d) *+(?:per ?cent\b|\\text\{ *+(?:per ?cent|%) *+\})")
 _NEGATIVE = re.compile(r"(?i:\bnegative|(?:^|(?<=\bis )|(?<=[#:=] )|(?<=[{>]))minus) (?=\d)")
 _SPELLED_BASE = re.compile(r"(?<=[\dA-F]) (?:\((?:in )?base[ -](\d++)\)|(?:in )?base[ -](\d++))")
-_BASES = "two three four five six seven eight nine ten eleven twelve".split()
-_NAMED_BASE = re.compile(rf"_(\{{)?\\(?:text|mathrm)\{{ ?({'|'.join(_BASES)})\}}(?(1)\}})")
-_TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox) *+\{([^{}]*+)\}(?:\^\{?[23]\}?)?")
+_NUMBER_NAMES = "two three four five six seven eight nine ten eleven twelve".split()
+_BASES = {name: base for base, name in enumerate(_NUMBER_NAMES, start=2)}
+_NAMED_BASE = re.compile(rf"_(\{{)?\\(?:text|mathrm)\{{ ?(\d++|{'|'.join(_BASES)})\}}(?(1)\}})")
+_BRACKETED_DIGITS = re.compile(r"\((\d[\dA-F.]*+)\)(?=_\{?\d)")
+_TEXT_COMMAND = re.compile(TEXT_COMMAND + r"(?:\^\{?[23]\}?)?")
 _DELIMITED = re.compile(r"\$\$?([^$]++)\$\$?|\\\(((?:(?!\\\)).)*+)\\\)|\\\[((?:(?!\\\]).)*+)\\\]", re.DOTALL)
 
 # A dollar sign opens maths only where it hugs a formula; in `$5 and $6` it is money.
@@ -156,7 +158,8 @@ def normalize(text: str) -> str:
     """Drop what only changes the look: bold type, spacing and the like. Respell Unicode as LaTeX."""
     text = as_latex(text).replace("{,}", ",").replace("{:}", ":")
     text = _SPACING.sub(" ", _DECORATION.sub("", _DEGREES.sub("°", _TIGHT_COMMA.sub(",", text))))
-    text = _NAMED_BASE.sub(lambda base: f"_{{{_BASES.index(base[2]) + 2}}}", text)
+    text = _NAMED_BASE.sub(lambda base: f"_{{{_BASES.get(base[2], base[2])}}}", text)
+    text = _BRACKETED_DIGITS.sub(r"\1", text)
     return _SPELLED_BASE.sub(r"_{\1\2}", _NEGATIVE.sub("-", _PERCENT.sub("%", text)))
 
 
@@ -322,6 +325,8 @@ def _sides(text: str, value: Span) -> list[str]:
 
 def _are_listed(text: str, first: Span, second: Span) -> bool:
     gap = text[first.end : second.start]
+    if gap == " to " and first.start == 0:  # A range. Later in a text it can be a change: `from 5 to 6`.
+        return True
     if not _LIST_GAP.fullmatch(gap):
         return _are_alternatives(text, first, second)
     # A number that ends a sentence or a calculation does not form a list with one that starts the next.

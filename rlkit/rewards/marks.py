@@ -4,7 +4,7 @@ The text is a model's output, so every scan here takes time linear in its length
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rlkit.rewards.numerals import CURRENCY, DECIMAL
@@ -46,6 +46,15 @@ def marked_answers(text: str) -> list[Span]:
         if not innermost or span.start >= innermost[-1].end:
             innermost.append(span)
     return innermost
+
+
+def with_marks_replaced(text: str, replacement: Callable[[str], str]) -> str:
+    """Each mark gives way to what `replacement` makes of its content."""
+    pieces, end = [], 0
+    for mark in marked_answers(text):
+        pieces += [text[end : mark.start], replacement(mark.text)]
+        end = mark.end
+    return "".join(pieces) + text[end:]
 
 
 def labelled_answers(text: str) -> Iterator[Span]:

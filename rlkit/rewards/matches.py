@@ -2,13 +2,13 @@
 
 import json
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NoReturn
 
 from rlkit.rewards.marks import marked_answers
+from rlkit.rewards.symbols import standard_form
 from rlkit.rewards.text import Text, whole_turns, without_thinking
 
 _FENCE = re.compile(r"```(?:[\w+-]*+[ \t]*+\n|(?i:json)\b)?((?:(?!```).)*+)```", re.DOTALL)
@@ -23,22 +23,22 @@ def exact_match(
     completions: Sequence[Text], solution: Sequence[object], prompts: Sequence[Text] | None = None, **kwargs: Any
 ) -> list[float | None]:
     """1 if the answer is the gold text, apart from the space around it; else 0. None where there is no gold."""
-    rewards: list[float | None] = []
-    for text, reference in zip(whole_turns(completions, prompts), solution, strict=True):
-        gold = gold_text(reference)
-        rewards.append(None if gold is None else float(gold in _readings(_tidy(without_thinking(text)))))
-    return rewards
+    return score_against_golds(completions, prompts, map(gold_text, solution), _gives_text)
 
 
 def json_match(
     completions: Sequence[Text], solution: Sequence[object], prompts: Sequence[Text] | None = None, **kwargs: Any
 ) -> list[float | None]:
     """1 if the answer holds one JSON value, and that equals the gold one; else 0. None where there is no gold."""
-    rewards: list[float | None] = []
-    for text, reference in zip(whole_turns(completions, prompts), solution, strict=True):
-        gold = gold_json(reference)
-        rewards.append(None if gold is None else float(_gives_json(_tidy(without_thinking(text)), gold)))
-    return rewards
+    return score_against_golds(completions, prompts, map(gold_json, solution), _gives_json)
+
+
+def score_against_golds(
+    completions: Sequence[Text], prompts: Sequence[Text] | None, golds: Iterable, is_right: Callable[[str, Any], bool]
+) -> list[float | None]:
+    """`is_right` gets what follows the thinking, and the gold. A row whose gold is None is not scored."""
+    rows = zip(whole_turns(completions, prompts), golds, strict=True)
+    return [None if gold is None else float(is_right(without_thinking(text), gold)) for text, gold in rows]
 
 
 def gold_text(reference: object) -> str | None:
@@ -63,7 +63,7 @@ def gold_json(reference: object) -> list[Any] | None:
 
 def _tidy(text: str) -> str:
     """Without what no reader can see: the kind of line break, how an accent is encoded, and the space at the ends."""
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
+    return standard_form(text, "NFC").replace("\r\n", "\n").strip()
 
 
 def _readings(text: str) -> list[str]:
@@ -71,16 +71,26 @@ def _readings(text: str) -> list[str]:
     readings = [text]
     if len(marks := marked_answers(text)) == 1 and text.count("####") < 2:
         [(start, end, content)] = marks
-        if not (_OR_BEFORE.search(text, max(0, start - 40), start) or _OR_AFTER.match(text, end)):
+        if not _is_hedged(text, start, end):
             readings.append(content.strip())
     return readings + [fence[1].strip() for reading in readings if (fence := _FENCE.fullmatch(reading))]
 
 
+def _is_hedged(text: str, start: int, end: int) -> bool:
+    """Whether `or` or `not` stands next to this part of the text."""
+    return bool(_OR_BEFORE.search(text, max(0, start - 40), start) or _OR_AFTER.match(text, end))
+
+
+def _gives_text(text: str, gold: str) -> bool:
+    return gold in _readings(_tidy(text))
+
+
 def _gives_json(text: str, gold: list[Any]) -> bool:
+    text = _tidy(text)
     readings = _readings(text)
     if len(fences := _FENCE.findall(text)) == 1:
         readings.append(fences[0])
-    if bracketed := _BRACKETED.match(text):
+    if (bracketed := _BRACKETED.match(text)) and not _is_hedged(text, *bracketed.span(1)):
         readings.append(bracketed[1])
     for reading in readings:
         with suppress(*_NOT_JSON):

@@ -13,7 +13,7 @@ _NUMBER = re.compile(
     rf"(?P<sign>[-+]?){CURRENCY}? ?(?P<late_sign>-?)(?:(?P<whole>\d+) (?=\d+/))?"
     rf"(?P<top>{DECIMAL}(?:[eE][-+]?\d{{1,3}})?)(?: ?/ ?(?P<bottom>{DECIMAL}))? ?(?P<percent>%?)"
 )
-_LATEX_FRACTION = re.compile(r"^(-?(?:\d+ ?)?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}$")
+_LATEX_FRACTION = re.compile(r"^(-?(?:\d+ ?)?)\\[dt]?frac\{(-?\d+)\}\{(\d+)\}(?= ?%?$)")
 _SCIENTIFIC = re.compile(rf"([-+]?{DECIMAL})(?={TIMES_TEN}$)[^^]*?10 *(?:\^|\*\*)[ {{(]*([-+]?\d+)[ }})]*")
 _WITH_FRACTION = re.compile(r"(?<!\d)(\d*+)\.(?=0*+[1-9])(\d++)")
 _MAX_LENGTH = 1000

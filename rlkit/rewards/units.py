@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from rlkit.rewards.numerals import CURRENCY, DECIMAL, read_number
+from rlkit.rewards.symbols import TEXT_COMMAND
 
 _MAX_LENGTH = 300
 # Between two commas stand the spellings of one unit. In `_METRIC` the first is the symbol, which takes a prefix.
@@ -13,9 +14,9 @@ _METRIC += "Pa pascal,mol mole,Ω ohm,cal calorie,eV electronvolt,B byte,b bit"
 _PREFIXES = {"": "", "n": "nano", "μ": "micro", "m": "milli", "c": "centi", "k": "kilo", "M": "mega", "G": "giga"}
 _OTHER = (
     "L l,mL ml,kg kilo,kB KB,s sec,minute min,hour hr h,day,week wk,month,year yr,inch inches,foot feet ft,yard yd,"
-    "mile mi,pound lb £,ounce oz,ton,tonne,gallon gal,quart qt,pint,cup,tablespoon tbsp,teaspoon tsp,acre,hectare ha,"
-    "degree deg °,radian rad,kelvin K,coulomb C,farad F,dollar usd $,cent ¢,euro eur €,yen ¥,rupee rs inr ₹,"
-    "pixel px,page pp,horsepower hp,am,pm,bc bce,ad ce,nautical,th st nd rd,%"
+    "mile mi,pound lb £ gbp,ounce oz,ton,tonne,gallon gal,quart qt,pint,cup,tablespoon tbsp,teaspoon tsp,acre,hectare ha,"
+    "degree deg °,radian rad,kelvin K,coulomb C,farad F,dollar usd $,cent ¢,euro eur €,yen jpy ¥,"
+    "rupee rs inr ₹,pixel px,page pp,horsepower hp,am,pm,bc bce,ad ce,nautical,th st nd rd,%"
 )
 _MEASURES = {
     spelling: prefix + symbol
@@ -29,10 +30,13 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "crore
 _SCALES |= {f"{stem}illion": 1000**power for power, stem in enumerate(["m", "b", "tr", "quadr"], start=2)}
 _SCALES |= {"millón": 10**6, "millone": 10**6, "millionen": 10**6, "milliard": 10**9}
 _SCALES |= {"mio": 10**6, "milliarden": 10**9, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
+_IRREGULAR = {"people": "person", "children": "child", "men": "man", "women": "woman", "teeth": "tooth"}
+_IRREGULAR |= {"leaves": "leaf", "loaves": "loaf", "shelves": "shelf", "mice": "mouse", "geese": "goose"}
+_OPPOSITES = [{"more", "fewer"}, {"more", "less"}, {"left", "right"}, {"before", "after"}]
 _RESPELLED = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf)|mbox) *+\{([^{}]*+)\}", r" \1"),
+        (TEXT_COMMAND, r" \1"),
         (r"\\mu *+", "μ"),
         (r"\\Omega ?", "Ω"),
         (r"(?i)(?<![a-z])([ap])\.? ?m\b\.?", r"\1m"),
@@ -50,7 +54,9 @@ _SYMBOL = rf"(?:[^\W\d_]++|[/°%¢]|{CURRENCY})"
 _TOKEN = re.compile(rf"({_SYMBOL})(?: *+\^\{{?(-?\d)\}}?)?")
 _PHRASE = re.compile(rf"[ (]*+(?={_SYMBOL})(?:{_SYMBOL}(?: *+\^\{{?-?\d\}}?)?|[ ().'*·⋅]|\\cdot|(?<=\w)-(?=\w))++")
 _VALUE_END = re.compile(r"(?:(?<=[\d})%])|(?<=\\pi))(?=[^\d.,^_}])")
-_CURRENCY_FIRST = re.compile(rf"((?:[^=$]*+= *+)?-?)({CURRENCY}|(?:Rs\.?|USD|EUR|INR)) ?(-?[\d.\\][^$]*+)")
+_CURRENCY_FIRST = re.compile(
+    rf"((?:[^=$]*+= *+)?-?)({CURRENCY}|(?:Rs\.?|USD|EUR|INR|GBP|JPY|CNY|CHF|CAD|AUD)) ?(-?[\d.\\][^$]*+)"
+)
 _SHORT_SCALE = re.compile(r"(?<=\d) ?([kKMB])\b")
 _FUNCTION = re.compile(r"(?:pi|sqrt|(?:arc)?(?:sin|cos|tan)h?|ln|log|exp|mod|[ei]|d[a-z](?<!dm))")
 # These end a unit, and say nothing about it.
@@ -69,6 +75,7 @@ class Unit(NamedTuple):
     scale: int
     powers: dict[str, int]  # of the units that have several spellings: m/s is {"m": 1, "s": -1}
     words: frozenset[str]  # the stems of all others
+    last_word: str  # it may be a filler, such as `more`, which counts only against its opposite
     altered: str
 
 
@@ -92,7 +99,7 @@ def split_unit(text: str, *, touching: bool = False) -> tuple[str, str]:
 def read_unit(text: str) -> Unit:
     """The meaning of a unit that `split_unit` has given."""
     scale, powers, words = 1, Counter[str](), set()
-    sign, power, last = 1, 1, None
+    sign, power, last, word = 1, 1, None, ""
     tokens = _TOKEN.findall(text)
     for (token, exponent), (following, _) in zip(tokens, [*tokens[1:], ("", "")], strict=False):
         word = token.casefold()
@@ -108,17 +115,19 @@ def read_unit(text: str) -> Unit:
             # `$5 dollars` names its currency twice.
             powers[measure] = sign * power * int(exponent or 1) + (0 if measure in _MONEY else powers[measure])
             power, last = 1, measure
+        elif word in ("more", "total", "in") and _measure(following) and not (powers or words):
+            continue  # `7 more hours`
         elif _FILLERS.fullmatch(word):
             break
         else:
             words.add(_singular(word).rstrip("eiy") + exponent)
     altered = _ALTERED.search(text.casefold())
-    return Unit(scale, dict(powers), frozenset(words), altered[0].strip() if altered else "")
+    return Unit(scale, dict(powers), frozenset(words), word, altered[0].strip() if altered else "")
 
 
 def units_agree(first: Unit, second: Unit) -> bool:
     """Whether neither contradicts the other. Scales are not compared, since they belong to the value."""
-    if first.altered != second.altered:
+    if first.altered != second.altered or {first.last_word, second.last_word} in _OPPOSITES:
         return False
     if not ((first.powers or first.words) and (second.powers or second.words)):
         return True
@@ -140,7 +149,7 @@ def _is_unit(value: str, rest: str, touching: bool) -> bool:
     words = [token for token, _ in _TOKEN.findall(phrase) if token != "/"]
     if not words or _FUNCTION.fullmatch(words[0]):
         return False
-    if re.match(r" *+(?:\\(?:text|math[rb]|mbox)|°)| [A-Za-z][-'][a-z]{3}", rest):
+    if re.match(r" *+(?:\\(?:text|mathrm|mbox)|°)| [A-Za-z][-'][a-z]{3}", rest):
         return True
     first, is_apart, bare = words[0], rest[0] == " ", value.rpartition("=")[2].strip()
     if len(first) == 1 and first.isalpha() and first < "\u0400":  # Latin or Greek
@@ -168,4 +177,4 @@ def _measure(token: str) -> str | None:
 
 
 def _singular(word: str) -> str:
-    return re.sub(r"(?<=[sxh])es$|(?<=.[^s])s$", "", re.sub("(?<=..)ies$", "y", word))
+    return _IRREGULAR.get(word) or re.sub(r"(?<=[sxh])es$|(?<=.[^s])s$", "", re.sub("(?<=..)ies$", "y", word))

@@ -1,6 +1,7 @@
 """Answers that differ from the gold only in a symbol, a case, a base, a unit or a word."""
 
 import datetime
+import itertools
 import random
 
 import pytest
@@ -94,6 +95,14 @@ MATHS = [
     ("sqrt(2)", [r"\sqrt{2}"], ["2"]),
     ("She makes $18.", ["18"], ["17"]),
     ("about 18", ["18"], ["17"]),
+    (r"33\frac{1}{3}\%", ["33 1/3%", "1/3"], ["33%"]),
+    ("5 hours", ["5 more hours", "5 in hours"], ["5 more days", "5 total minutes", "5 in weeks", "5 to 6 hours"]),
+    ("3 people", ["3 persons"], ["3 children"]),
+    ("20 more", ["20"], ["20 fewer"]),
+    ("USD 5", ["$5"], ["CAD 5", "GBP 5"]),
+    ("6", [r"\mathbf{6}"], [r"6\mathbf{v}"]),
+    (r"110_{\text{2}}", ["(110)_2"], ["110", "(110)_3"]),
+    ("March 5", ["5 March", "March 5th"], ["May 5", "March 15", "5"]),
 ]
 LABELS = [
     ("spam", ["Spam", "SPAM", r"\text{spam}", "**spam**", '"spam"'], ["ham", "maps", "spammy", "spam filter"]),
@@ -159,6 +168,9 @@ def test_a_label_needs_no_mark_and_may_be_marked_in_the_gold(gold):
         "The final answer is $\\boxed{\\text{spam}}$. I hope it is correct.",
         "<think>ham</think>spam",
         "```\nspam\n```",
+        "Final Answer: The final answer is $\\boxed{spam}$. I hope it is correct.",
+        "Since it has no sender and asks for money it is $\\boxed{\\text{spam}}$",
+        "It is neither a bill nor a reply, and the answer is \\boxed{spam}.",
     ],
 )
 def test_a_label_in_a_sentence(text):
@@ -173,6 +185,7 @@ def test_a_label_in_a_sentence(text):
         *["{}. Wait, I would rather say {} here.", "Answer: {}. Or {}.", "Answer: {}\nAnswer: {}", "#### {}\n#### {}"],
         *["\\boxed{{{}}} or {}", "{} or \\boxed{{{}}}", "\\boxed{{{}}}\\boxed{{{}}}", "<answer>{}\n{}</answer>"],
         *["Neither {} nor {}", "not {}", "It is not {}.", "It isn't {}.", "I don't think it is {}.", "It can't be {}."],
+        *["Nothing here is {}.", "It is false that this is {}.", "{} as well as {}", "It is as much {} as {}"],
         *["I doubt the answer is {}.", "Is it {}?", "It is not \\boxed{{{}}}.", "{} is the wrong label.", "<think>{}"],
     ],
 )
@@ -181,10 +194,27 @@ def test_a_hedged_or_denied_label_earns_nothing(form):
     assert [score(text, "spam"), score(text, "ham")] == [0, 0]
 
 
+@pytest.mark.parametrize("labels", [("spam", "ham"), ("yes", "no")])
+def test_no_two_statements_earn_two_labels(labels):
+    forms = ["{}", "It is {}", "I see it as {}", "Verdict: {}", "I bet on {}", "{} is the label", "Answer: {}"]
+    joints = [" ", ", ", "; ", ". ", "\n", ": ", " - ", " because ", " as ", " so ", ". So ", ", but ", ", which "]
+    texts = ["".join(parts).format(*labels) for parts in itertools.product(forms, joints, forms)]
+    assert [text for text in texts if accuracy([text, text], labels) == [1, 1]] == []
+
+
 @pytest.mark.parametrize(
     ("completion", "gold", "reward"),
     [
         ("Yes, it is.", "yes", 1),
+        ("Yes. It is prime.", "yes", 1),
+        ("No, it is not true.", "no", 1),
+        ("Yes, it is false.", "yes", 0),
+        ("Paris, which is in France.", "Paris", 1),
+        ("She eats 7 dozen eggs.", "84/12 = 7 dozen\n#### 7", 1),
+        (r"\boxed{7 \text{ dozen}}", "84/12 = 7 dozen\n#### 7", 1),
+        ("#### 7 million", "84/12 = 7 dozen\n#### 7", 0),
+        ("#### 84", "84/12 = 7 dozen\n#### 7", 0),
+        ("It rose from 5 to 6.", "6", 1),
         ("False", False, 1),
         ("7", ["7"], 1),
         ("The answer is St. Louis.", "St. Louis", 1),

@@ -153,3 +153,12 @@ def test_data_is_refused_where_most_golds_cannot_be_scored():
         check([accuracy, format], "18", "???", "???")
     with pytest.raises(InputError, match="`json_match` cannot read 1 of the 1"):
         check([json_match, own], "{'a': 1}")
+
+
+def test_json_beside_a_denial_or_an_alternative_earns_nothing():
+    assert json_match(["It is [1].", "It is not [1].", "[1] or 2", "2 or [1]"], ["[1]"] * 4) == [1, 0, 0, 0]
+
+
+def test_a_huge_run_of_accents_is_scored():
+    text = "a" + "\u0301\u0323" * 250_000  # normalised in one piece, this takes minutes
+    assert exact_match([text], ["a"]) == accuracy([text], ["spam"]) == [0]
