@@ -1,7 +1,6 @@
 """Turns the names in a recipe's `reward_funcs` into functions."""
 
 import importlib
-import inspect
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 from rlkit.common.errors import InputError, nearest
 from rlkit.rewards import accuracy, arithmetic_steps, exact_match, format, json_match, tag_count
 from rlkit.rewards.text import Text, whole_turns
+from rlkit.usercode.functions import innermost, keyword_parameters, unsupplied
 from rlkit.usercode.loader import import_named, names_code
-from rlkit.usercode.reward_calls import innermost
 
 Reward = Callable[..., Any]
 
@@ -19,14 +18,8 @@ ANSWER_CHECKERS = frozenset(
     {"accuracy", "exact_match", "json_match", "accuracy_reward", "reasoning_accuracy_reward", "reasoning_gym"}
 )
 
-_BUILT_IN: dict[str, Reward] = {
-    "accuracy": accuracy,
-    "exact_match": exact_match,
-    "json_match": json_match,
-    "format": format,
-    "tag_count": tag_count,
-    "arithmetic_steps": arithmetic_steps,
-}
+_READ_THE_TEXT = (accuracy, exact_match, json_match, format, tag_count)
+_BUILT_IN: dict[str, Any] = {reward.__name__: reward for reward in (*_READ_THE_TEXT, arithmetic_steps)}
 # Each takes `trl.rewards` and the longest completion allowed.
 _FROM_TRL: dict[str, Callable[[Any, int], Reward]] = {
     "accuracy_reward": lambda trl, length: _OnMessages(trl.accuracy_reward),
@@ -63,8 +56,7 @@ def resolve_reward(name: str, *, max_completion_length: int, folders: Sequence[P
 def reads_thinking(func: Reward) -> bool:
     """Whether this is a built-in reward that reads the text, and so must know where the thinking is."""
     func = innermost(func)
-    built_in = func in (accuracy, exact_match, json_match, format, tag_count)
-    return built_in or isinstance(func, _OnMessages) or hasattr(func, "scores_gym")
+    return func in _READ_THE_TEXT or isinstance(func, _OnMessages) or hasattr(func, "scores_gym")
 
 
 def is_reward_name(name: str) -> bool:
@@ -79,18 +71,7 @@ def names_a_model(name: str) -> bool:
 
 def missing_arguments(func: Reward, columns: Iterable[str]) -> list[str]:
     """The required parameters of a reward function that neither the trainer nor the data's columns supply."""
-    try:
-        parameters = inspect.signature(func).parameters.values()
-    except (TypeError, ValueError):  # Compiled functions may have no signature.
-        return []
-    supplied = {*_STANDARD_ARGUMENTS, *columns}
-    return [
-        parameter.name
-        for parameter in parameters
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-        and parameter.name not in supplied
-    ]
+    return unsupplied(keyword_parameters(func), {*_STANDARD_ARGUMENTS, *columns})
 
 
 class _OnMessages:

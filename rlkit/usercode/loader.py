@@ -10,7 +10,8 @@ from types import ModuleType
 from typing import Any
 
 from rlkit.common.errors import InputError, nearest
-from rlkit.usercode import modules
+from rlkit.common.secrets import masked
+from rlkit.usercode.modules import module_name
 
 
 def names_code(name: str) -> bool:
@@ -23,12 +24,15 @@ def import_named(name: str, role: str, folders: Sequence[Path] = ()) -> Any:
     label = f"{role} `{name}`"
     if ".py:" in name:
         file, _, function = name.rpartition(":")
-        return _function_in(_load_file(label, _find_file(label, file, folders)), function, label)
-    if name.endswith(".py"):
+        module = module_name(_find_file(label, file, folders))
+    elif name.endswith(".py"):
         raise InputError(f"{label} names a file but no function. Write `{name}:function`.")
-    if not names_code(name):
+    elif names_code(name):
+        module, _, function = name.rpartition(".")
+        if os.getcwd() not in sys.path:
+            sys.path.insert(0, os.getcwd())
+    else:
         raise InputError(f"{label} names no code. Write `file.py:{name}` or `package.module.{name}`.")
-    module, _, function = name.rpartition(".")
     return _function_in(_load_module(label, module), function, label)
 
 
@@ -43,16 +47,7 @@ def _find_file(label: str, file: str, folders: Sequence[Path]) -> Path:
     )
 
 
-def _load_file(label: str, path: Path) -> ModuleType:
-    try:
-        return modules.load(path)
-    except (Exception, SystemExit) as error:
-        raise _import_failure(label, error) from error
-
-
 def _load_module(label: str, module: str) -> ModuleType:
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
     importlib.invalidate_caches()
     try:
         return importlib.import_module(module)
@@ -70,7 +65,7 @@ def _import_failure(label: str, error: BaseException) -> InputError:
     cause = str(error)
     if isinstance(error, SyntaxError) and error.filename:
         place, cause = f"{error.filename}, line {error.lineno}: ", error.msg
-    return InputError(f"{label} could not be imported. {place}{type(error).__name__}: {cause}")
+    return InputError(masked(f"{label} could not be imported. {place}{type(error).__name__}: {cause}"))
 
 
 def _function_in(module: ModuleType, function: str, label: str) -> Any:

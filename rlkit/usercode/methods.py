@@ -1,21 +1,21 @@
-"""A user's own advantage or loss in a config, and what such a function may name."""
+"""A user's own advantage or loss: how a config holds it, which arguments it may take, and how it is called."""
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from rlkit.common.errors import InputError, nearest
 from rlkit.common.secrets import reveal
+from rlkit.usercode.blame import blamed
+from rlkit.usercode.functions import keyword_parameters, name_of, unsupplied
 from rlkit.usercode.loader import import_named, names_code
-from rlkit.usercode.reward_calls import name_of
 
-# What each kind of function can name, beside the entries of its `_kwargs`.
 SURROGATE_SETTINGS = """epsilon epsilon_high delta sapo_temperature_pos sapo_temperature_neg vespo_k_pos
     vespo_lambda_pos vespo_k_neg vespo_lambda_neg""".split()
+# The arguments that each kind of function can take, beside the entries of its `_kwargs`.
 OFFERED = {
     "advantage": ["rewards", "lengths", "scores"],
     "surrogate": [*"new old advantages live ref entropy ratio sampler_weights".split(), *SURROGATE_SETTINGS],
@@ -51,20 +51,25 @@ def as_method(key: str, value: Any) -> Any:
 
 
 def named_by(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The parameters that can be given by keyword, less those that a `partial` has fixed."""
-    kinds = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    fixed = function.keywords if isinstance(function, partial) else {}
-    parameters = inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters.items()
-    return {name: parameter for name, parameter in parameters if parameter.kind in kinds and name not in fixed}
+    """The arguments that a method asks for. Those of a torch module are in its `forward`."""
+    return keyword_parameters(function.forward if isinstance(function, nn.Module) else function)
 
 
 def call_by_name(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
     return function(**{name: offered[name] for name in named_by(function) if name in offered})
 
 
+def call_method(key: str, method: Method, offered: Mapping[str, Any]) -> Any:
+    """It gets copies of the tensors, so that working in place cannot change what the other terms of the loss read."""
+    copies = {name: value.clone() if isinstance(value, Tensor) else value for name, value in offered.items()}
+    with blamed(lambda _, cause: InputError(f"`{key}`: {method} raised {cause}.")):
+        return call_by_name(method.function, copies)
+
+
 def check_method(key: str, method: str, options: Any) -> None:
     """Every argument that the function needs must be on offer, and every option must be one of its arguments."""
-    if not isinstance(options or {}, dict):
+    options = options or {}
+    if not isinstance(options, dict):
         raise InputError(f"`{key}_kwargs` takes a mapping of arguments, not `{options}`.")
     if not isinstance(method, Method):
         if options:
@@ -75,23 +80,19 @@ def check_method(key: str, method: str, options: Any) -> None:
     except (TypeError, ValueError):
         raise InputError(f"`{key}_kwargs` is stored as JSON. Bind other values with `functools.partial`.") from None
     parameters = named_by(method.function)
-    for name in {*parameters}.intersection(SURROGATE_SETTINGS) - {*(options or {})} if key == "surrogate" else ():
-        if parameters[name].default is not inspect.Parameter.empty:
+    from_config = {*SURROGATE_SETTINGS}.intersection(OFFERED[key]).difference(options)
+    for name, parameter in parameters.items():
+        if name in from_config and parameter.default is not parameter.empty:
             raise InputError(
                 f"`surrogate`: {method} has a default for `{name}`, which the config's own `{name}` would replace. "
                 "Remove the default, or rename the argument."
             )
-    for name in options or {}:
+    for name in options:
         if name not in parameters:
             raise InputError(f"`{key}_kwargs` has `{name}`, which {method} does not name.{nearest(name, parameters)}")
-    known = [*OFFERED[key], *(options or {})]
-    for name in _required(parameters.values()):
-        if name not in known:
-            raise InputError(
-                f"`{key}`: {method} needs `{name}`.{nearest(name, known)} Give it in `{key}_kwargs`, or name one of: "
-                f"{', '.join(name for name in OFFERED[key] if name not in SURROGATE_SETTINGS)}."
-            )
-
-
-def _required(parameters: Iterable[inspect.Parameter]) -> list[str]:
-    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+    known = [*OFFERED[key], *options]
+    for name in unsupplied(parameters, known):
+        raise InputError(
+            f"`{key}`: {method} needs `{name}`.{nearest(name, known)} Give it in `{key}_kwargs`, or name one of: "
+            f"{', '.join(name for name in OFFERED[key] if name not in SURROGATE_SETTINGS)}."
+        )

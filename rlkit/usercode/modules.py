@@ -1,17 +1,15 @@
-"""Import a user's Python file under a name that any other process can import too, as a `spawn` pool must.
+"""Give a user's Python file a module name that any other process can import too, as a `spawn` pool must.
 
 The name is this module's, and then the file's path in hexadecimal. So two `rewards.py` stay apart, and a `random.py`
 does not replace Python's.
 """
 
-import importlib
 import logging
 import os
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 __path__: list[str] = []  # which makes this a package, whose modules the finder supplies
@@ -33,5 +31,5 @@ sys.meta_path.append(_Finder())
 logging.getLogger(__name__).parent = logging.getLogger("rlkit").parent
 
 
-def load(path: Path) -> ModuleType:
-    return importlib.import_module(_PREFIX + os.fsencode(path).hex())
+def module_name(path: Path) -> str:
+    return _PREFIX + os.fsencode(path).hex()

@@ -13,11 +13,13 @@ from fractions import Fraction
 from functools import partial
 from typing import Any
 
-from rlkit.common.errors import RewardError, is_out_of_memory
+from rlkit.common.errors import RewardError
 from rlkit.common.secrets import masked
 from rlkit.common.terminal import excerpt
-from rlkit.usercode.blame import suspect_rows, users_error, watching
+from rlkit.usercode.blame import blamed, reported_if_slow, suspect_rows
+from rlkit.usercode.caller import FAILURES
 from rlkit.usercode.event_loop import shared_loop
+from rlkit.usercode.functions import name_of as name_of
 
 LARGEST = 1e100  # a variance squares rewards, and must stay finite
 MOST_RETRIES = 2
@@ -45,17 +47,8 @@ class Call:
         }
 
 
-def innermost(func: Callable) -> Callable:
-    return innermost(func.func) if isinstance(func, partial) else func
-
-
-def name_of(func: Callable) -> str:
-    func = innermost(func)
-    return getattr(func, "__name__", type(func).__name__)
-
-
 def outcome_scores(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[float]]:
-    """Each function's reward for each row, with NaN where it sits out."""
+    """Each function's reward for each row, with NaN where it gives none."""
     scores = {}
     for name, values in _results(funcs, call).items():
         scores[name] = [_number(value, name, label) for value, label in zip(values, call.labels, strict=True)]
@@ -75,42 +68,37 @@ def step_scores(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[lis
 
 
 def _start(result: Any) -> Callable[[], Any]:
-    """What waits for the value of a function that has returned `result`. Async functions run meanwhile."""
+    """Start an async function's result on the event loop. Returns a function that waits for the value."""
     return shared_loop().submit(result).result if inspect.isawaitable(result) else lambda: result
 
 
 def _results(funcs: Mapping[str, Callable], call: Call) -> dict[str, list[Any]]:
-    waiting, results = {}, {}
-    try:
-        for name, func in funcs.items():
-            with watching(name, call.warning_seconds):
-                result = func(**call.arguments(name))
-            waiting[name] = result, _start(result)
-        for name, (result, wait) in waiting.items():
-            with watching(name, call.warning_seconds, result):
-                results[name] = wait()
-    except (Exception, SystemExit) as error:
-        if is_out_of_memory(error):
-            raise
-        raise _explained(error, name, funcs[name], call) from error
+    started, results, seconds = {}, {}, call.warning_seconds
+    for name, func in funcs.items():
+        with blamed(partial(_explained, name, func, call)), reported_if_slow(name, seconds):
+            result = func(**call.arguments(name))
+        started[name] = result, _start(result)
+    for name, (result, wait) in started.items():
+        with blamed(partial(_explained, name, funcs[name], call)), reported_if_slow(name, seconds, result):
+            results[name] = wait()
     return {name: _list(values, len(call.labels), name, "completion") for name, values in results.items()}
 
 
-def _explained(error: BaseException, name: str, func: Callable, call: Call) -> RewardError:
+def _explained(name: str, func: Callable, call: Call, error: BaseException, cause: str) -> RewardError:
     """The function may be paid for, so it is called again on two single rows at most, to confirm a suspect."""
     completions, where = call.columns["completions"], f"the batch that starts with {call.labels[0]}"
     for row in suspect_rows(error, call.columns)[:MOST_RETRIES]:
         try:
-            with watching(name, call.warning_seconds):
+            with reported_if_slow(name, call.warning_seconds):
                 _start(func(**call.arguments(name, slice(row, row + 1))))()
-        except (Exception, SystemExit) as alone:
+        except FAILURES as alone:
             if type(alone) is type(error):
                 where = f"{call.labels[row]}, with the completion {reprlib.repr(completions[row])}"
                 break
     advice = "Fix the function, or have it return None for rows that it cannot score."
     if isinstance(error, TypeError | AttributeError) and "list" in str(error) and isinstance(completions[0], list):
         advice = "With chat prompts a completion is a list of messages: `rlkit.rewards.text.text_of` gives its text."
-    return RewardError(masked(f"Reward function `{name}` raised {users_error(error)} on {where}. {advice}"))
+    return RewardError(masked(f"Reward function `{name}` raised {cause} on {where}. {advice}"))
 
 
 def _shown(value: Any) -> str:

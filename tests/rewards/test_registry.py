@@ -134,3 +134,11 @@ def test_no_checker_runs_an_answer_as_code(tmp_path, name):
     texts = [form.replace("@", call) for form in forms]
     assert resolve(name)(completions=texts, solution=[r"$\sqrt{2}$"] * 6) == [0] * 6
     assert not (tmp_path / "marker").exists()
+
+
+def test_a_failed_import_shows_no_credential(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-made-up-for-this-test")
+    (tmp_path / "leaky.py").write_text("import os\nraise ValueError(os.environ['JUDGE_API_KEY'])\n")
+    with pytest.raises(InputError, match="line 2: ValueError") as caught:
+        resolve("leaky.py:judge")
+    assert "made-up" not in str(caught.value)

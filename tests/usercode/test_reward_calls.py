@@ -58,7 +58,7 @@ def test_async_functions_run_side_by_side():
         (lambda **_: [1, "1", 1], "'1' for row 8"),
         (lambda **_: [1, 1, -math.inf], "-inf for row 9"),
         (lambda **_: [10**400, 1, 1], "row 7"),
-        (lambda completions, **_: [int(text) for text in completions], r"ValueError.*test_calling.py.*row 8.*'x'"),
+        (lambda completions, **_: [int(text) for text in completions], r"ValueError.*test_reward_calls.py.*row 8.*'x'"),
         (failing_later, "ValueError.*row 8"),
     ],
 )
