@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from rlkit.common.errors import InputError, nearest
+from rlkit.config.key_lookup import library_class
 
 
 class Provenance:
@@ -36,9 +37,13 @@ class Provenance:
 
     def _check_name(self, name: str) -> None:
         names = _names(self)
-        # A subclass may keep attributes of its own.
-        own = not type(self).__module__.startswith("rlkit.") and not get_close_matches(name, names, cutoff=0.85)
-        if name not in names and not hasattr(type(self), name) and not own:
+        if name in names or hasattr(type(self), name):
+            return
+        # A subclass may keep any attribute that its methods name, and others unless they look like a misspelt setting.
+        subclasses = type(self).__mro__[: type(self).__mro__.index(library_class(self))]
+        methods = (method for kind in subclasses for method in vars(kind).values() if inspect.isfunction(method))
+        is_own = any(name in method.__code__.co_names for method in methods)
+        if not is_own and (not subclasses or get_close_matches(name, names, cutoff=0.85)):
             raise InputError(
                 f"{type(self).__name__} has no setting `{name}`.{nearest(name, names)} For values of your own, "
                 "use a subclass."

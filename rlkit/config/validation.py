@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection
 from copy import copy
 from dataclasses import fields
 from functools import cache
-from typing import Any, get_args, get_type_hints
+from types import NoneType
+from typing import Any
 
 from rlkit.common.declarations import Is, Key
 from rlkit.common.errors import InputError, counted, nearest
 from rlkit.config.grpo_keys import GRPOKeys
-from rlkit.config.key_lookup import keys_of
+from rlkit.config.key_lookup import keys_of, library_class, types_of
 from rlkit.config.launch import zero_stage
 from rlkit.config.trl_keys import TRL_KEYS
 from rlkit.usercode.loader import names_code
@@ -28,22 +29,16 @@ PARAMETERS = {key.needs: [name for name in TRL_KEYS if TRL_KEYS[name].needs == k
 del PARAMETERS[""]
 
 
-def _rlkit_class(config: GRPOKeys) -> type:
-    """The fields that a user's subclass adds are not checked."""
-    return next(kind for kind in type(config).__mro__ if kind.__module__.startswith("rlkit."))
-
-
 @cache
-def _needing_values(kind: type) -> dict[str, Any]:
+def _needing_values(section: type) -> dict[str, Any]:
     """The defaults of the keys that cannot be None."""
-    hints = get_type_hints(kind)  # not the fields' own types, which transformers' argument parser rewrites in place
-    optional = {name for name, hint in hints.items() if type(None) in get_args(hint)} - {"num_generations"}
-    return {f.name: f.default for f in fields(kind) if f.default is not None and f.name not in optional}
+    optional = {name for name, types in types_of(section).items() if NoneType in types} - {"num_generations"}
+    return {f.name: f.default for f in fields(section) if f.default is not None and f.name not in optional}
 
 
 def read_nones(config: GRPOKeys) -> None:
     """None turns a setting off, or is refused."""
-    kind = _rlkit_class(config)
+    kind = library_class(config)
     defaults = _needing_values(kind)
     for name, key in keys_of(kind).items():
         if getattr(config, name) is not None:
@@ -58,10 +53,14 @@ def read_nones(config: GRPOKeys) -> None:
 
 def check_values(config: GRPOKeys) -> None:
     """Each setting on its own."""
-    for name, key in keys_of(_rlkit_class(config)).items():
-        if (value := getattr(config, name)) is not None:
-            check_choice(name, value, key.choices)
-            _check_bounds(name, value, key)
+    kind = library_class(config)
+    for name, key in keys_of(kind).items():
+        if (value := getattr(config, name)) is None or key.refused:
+            continue
+        if isinstance(value, str) and set(types_of(kind)[name]) <= {bool, NoneType}:  # "false" would count as true
+            raise InputError(f"`{name}` is the text {value!r}, and must be True or False.")
+        check_choice(name, value, key.choices)
+        _check_bounds(name, value, key)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:

@@ -3,17 +3,16 @@
 import math
 from dataclasses import MISSING
 from enum import Enum
-from types import UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin
 
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Entry, scalar
+from rlkit.config.key_lookup import types_of
 from rlkit.config.validation import check_choice
 from rlkit.recipe.key_sets import FIELDS as FIELDS
 from rlkit.recipe.key_sets import KEYS, SECTIONS
 
-# Not the fields' own types, which transformers' argument parser rewrites in place.
-_TYPES = {name: kind for section in SECTIONS for name, kind in get_type_hints(section).items()}
+_TYPES = {name: types for section in SECTIONS for name, types in types_of(section).items()}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {
     bool: "true or false",
@@ -27,7 +26,7 @@ _NAMES = {
 
 def convert(key: str, entry: Entry) -> Any:
     """The entry's value as the key's type."""
-    kinds = _alternatives(_TYPES[key])
+    kinds = _TYPES[key]
     if entry.value is None:
         return None
     value = _as_any(kinds, entry)
@@ -46,11 +45,7 @@ def convert(key: str, entry: Entry) -> Any:
 
 def takes_null(key: str) -> bool:
     """Whether null is a value of this key. For the others it stands for the default."""
-    return type(None) in _alternatives(_TYPES[key])
-
-
-def _alternatives(kind: Any) -> tuple[Any, ...]:
-    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    return type(None) in _TYPES[key]
 
 
 def _as_any(kinds: tuple[Any, ...], entry: Entry) -> Any:
@@ -77,5 +72,5 @@ def _as_any(kinds: tuple[Any, ...], entry: Entry) -> Any:
 
 
 def _as_list(kind: Any, entries: list[Entry]) -> Any:
-    items = [_as_any(_alternatives(get_args(kind)[0]), entry) for entry in entries]
+    items = [_as_any(get_args(kind), entry) for entry in entries]
     return MISSING if any(item is MISSING for item in items) else items

@@ -26,7 +26,8 @@ from rlkit.policy.lora_settings import RECIPE_KEYS, check_agrees, unmatched_name
 from rlkit.policy.model_setup import tokenizer_source, with_new_adapter, with_saved_adapter
 from rlkit.policy.reference import check_sync, check_vocabulary
 from rlkit.policy.shards import unsharded_loading
-from rlkit.recipe.recipe import Recipe
+from rlkit.recipe.key_sets import FIELDS
+from rlkit.recipe.recipe import Recipe, located
 from rlkit.rewards.reward_models import check_reward_model, check_step_model
 from rlkit.rollouts.reward_set import is_model, labels_for
 from rlkit.store import checkpoints
@@ -115,17 +116,46 @@ def check_reference(recipe: Recipe, policy: PreTrainedConfig, tokenizer: Any) ->
         check_vocabulary(name, policy, tokenizer, args.load_options)
 
 
-def skeleton(config: PreTrainedConfig, recipe: Recipe) -> nn.Module:
-    """The policy with its adapter as the trainer builds it, with shapes but no weights."""
+def skeleton(config: PreTrainedConfig, recipe: Recipe, is_new_run: bool = False) -> nn.Module:
+    """The policy with its adapter as the trainer builds it, with shapes but no weights.
+
+    A LoRA setting that has no effect is refused, unless a stored run has it and this is not known to be a new run.
+    """
     name, dropout = recipe.model.model_name_or_path, not recipe.args.disable_dropout
     model = _without_weights(config, recipe)
     with torch.device("meta"), unsharded_loading():
         if recipe.base_model:
-            new = {ours: key for ours, key in RECIPE_KEYS.items() if recipe.given.get(key) is not None}
-            chosen = {ours: getattr(recipe.model, key) for ours, key in new.items() if not _has_run_with(key, recipe)}
-            check_agrees(model, name, chosen, dropout)
+            _check_saved_adapter(model, recipe, is_new_run)
             return with_saved_adapter(model, name, dropout)
-        return with_new_adapter(model, new_adapter(config, recipe), dropout) if recipe.model.use_peft else model
+        if not recipe.model.use_peft:
+            return model
+        adapter = get_peft_config(recipe.model) if is_new_run else new_adapter(config, recipe)
+        return with_new_adapter(model, adapter, dropout)
+
+
+def check_new_run(config: PreTrainedConfig, recipe: Recipe) -> None:
+    """A run that starts afresh cannot keep the mistakes of the one that it repeats or replaces."""
+    if recipe.has_adapter:
+        with located(recipe.name, recipe.places):
+            skeleton(deepcopy(config), recipe, is_new_run=True)
+
+
+def _check_saved_adapter(model: Any, recipe: Recipe, is_new_run: bool) -> None:
+    def is_chosen(key: str) -> bool:
+        if key not in recipe.places or recipe.given.get(key) is None:
+            return False
+        if _is_a_runs_own(recipe) and recipe.places[key].startswith(recipe.name):  # which spells out every default
+            return is_new_run and recipe.settings[key] != FIELDS[key].default
+        return is_new_run or not _has_run_with(key, recipe)
+
+    name = recipe.model.model_name_or_path
+    if is_chosen("use_peft") and not recipe.model.use_peft:
+        raise InputError(
+            f"`use_peft: false` asks to train all weights, but {name} is a saved adapter, and only that would train. "
+            "Leave the key out, or merge the adapter first, as `rlkit export` does."
+        )
+    chosen = {ours: getattr(recipe.model, key) for ours, key in RECIPE_KEYS.items() if is_chosen(key)}
+    check_agrees(model, name, chosen, not recipe.args.disable_dropout)
 
 
 def new_adapter(config: PreTrainedConfig, recipe: Recipe) -> PeftConfig | None:
@@ -139,11 +169,15 @@ def new_adapter(config: PreTrainedConfig, recipe: Recipe) -> PeftConfig | None:
     return adapter
 
 
+def _is_a_runs_own(recipe: Recipe) -> bool:
+    return Path(recipe.name).name == "recipe.yaml" and Path(recipe.name).with_name("run.json").exists()
+
+
 def _has_run_with(key: str, recipe: Recipe) -> bool:
     """A stored run must still open, although its recipe may hold LoRA settings that had no effect."""
-    saved = Path(recipe.name).name == "recipe.yaml"
-    folders = map(RunFolder, [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if saved else [])])
-    runs = [folder.settings() for folder in folders if (folder.path / "recipe.yaml").is_file() and folder.facts()]
+    paths = [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if _is_a_runs_own(recipe) else [])]
+    folders = [RunFolder(path) for path in paths if (path / "recipe.yaml").is_file()]
+    runs = [folder.settings() for folder in folders if folder.facts()]
     return any(all(run.get(name) == recipe.settings[name] for name in (key, "model_name_or_path")) for run in runs)
 
 

@@ -34,7 +34,8 @@ PARTS = (ADAPTER, CRITIC, FOUR_BITS)
 
 def idle_keys(part: Part, values: Mapping[str, Any]) -> list[str]:
     """The keys that ask for something of a part that is off."""
-    return [] if part.is_on(values) else [key for key, value in values.items() if key in part.keys and value]
+    asked = [key for key, value in values.items() if key in part.keys and value is not None and value is not False]
+    return [] if part.is_on(values) else asked
 
 
 def require_choice(part: Part, idle: Sequence[str], layers: Sequence[Layer], chosen: Container[str]) -> None:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
-from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,10 +18,10 @@ from rlkit.common.errors import InputError
 from rlkit.common.secrets import conceal, remember, without_secrets
 from rlkit.common.yaml_file import Layer, layer_of, read_mapping
 from rlkit.config.grpo import NO_TF32, GRPOConfig, preset_of
-from rlkit.config.old_keys import RENAMED, VARIABLES
+from rlkit.config.old_keys import VARIABLES
 from rlkit.config.ppo import PPOConfig
 from rlkit.config.presets import PRESETS
-from rlkit.config.refusals import REFUSED
+from rlkit.config.saved_settings import saved_settings
 from rlkit.data.data_settings import DataSettings
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.bundled import locate
@@ -35,9 +34,6 @@ from rlkit.rewards import gym
 from rlkit.store.migrations import with_later_keys
 from rlkit.store.relocation import PATH_KEYS, split_function
 from rlkit.store.run_folder import RunFolder
-from rlkit.usercode.methods import Method
-
-_UNSAVED = {*RENAMED, *REFUSED, *keys_with(Is.UNSAVED)}
 
 Source = str | Path | Mapping[str, Any] | None  # a file, a bundled name, the keys themselves, or no recipe at all
 
@@ -243,17 +239,6 @@ def _resolve(path: Path, given: dict[str, Any], processes: int, places: dict[str
     values.setdefault("dtype", "bfloat16" if args.bf16 and values.get("use_peft") else "float32")
     model, data, run = build(ModelConfig), build(DataSettings), build(RunSettings)
     data.check(optional=bool(run.environment))
-    settings = {
-        item.name: _plain(without_secrets(getattr(section, item.name)))
-        for section in (model, data, run, args)
-        for item in fields(section)
-        if item.name in FIELDS and item.name not in _UNSAVED
-    }
+    settings = saved_settings(model) | saved_settings(data) | saved_settings(run) | saved_settings(args)
     settings["accelerator_config"] = without_secrets(values.get("accelerator_config"))
     return Recipe(str(path), model, data, run, args, settings, given, places, notes)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.value if isinstance(value, Enum) else str(value) if isinstance(value, Method) else value

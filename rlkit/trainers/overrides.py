@@ -7,7 +7,8 @@ from typing import Any
 from rlkit.common.declarations import Is, Key
 from rlkit.common.errors import InputError
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.key_lookup import keys_of
+from rlkit.config.key_lookup import keys_of, library_class
+from rlkit.rollouts.samplers import SAMPLING_KEYS
 
 _INSTEAD = {
     "override `compute_loss`, or give `surrogate` a function of your own": """_compute_loss
@@ -29,15 +30,14 @@ UNUSED_METHODS = {name: advice for advice, names in _INSTEAD.items() for name in
 _LIBRARIES = ("rlkit.", "trl.", "transformers.", "torch.")
 
 # TRL copies these settings onto the trainer. rlkit reads `args`, and a `rollout_func` may read any copy.
-_SAMPLING = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 _COPIED = """max_completion_length num_generations num_generations_eval num_iterations epsilon_high scale_rewards
     importance_sampling_level mask_truncated_completions entropy_coef shuffle_dataset chat_template_kwargs
     pad_to_multiple_of vllm_importance_sampling_correction vllm_importance_sampling_mode log_completions
     vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min log_unique_prompts num_completions_to_print
     max_tool_calling_iterations multi_objective_aggregation off_policy_mask_threshold""".split()
 COPIES = {  # the key of each copy
-    **{key: key for key in (*_COPIED, *_SAMPLING)},
-    **{f"generation_config.{key}": key for key in _SAMPLING},
+    **{key: key for key in (*_COPIED, *SAMPLING_KEYS)},
+    **{f"generation_config.{key}": key for key in SAMPLING_KEYS},
     "generation_config.max_new_tokens": "max_completion_length",
     "epsilon_low": "epsilon",
 }
@@ -99,7 +99,7 @@ class Assignments:
 
 
 def _why_not(name: str, args: GRPOConfig, in_a_run: bool) -> str | None:
-    key = keys_of(type(args)).get(name.removeprefix("args."), Key())
+    key = keys_of(library_class(args)).get(name.removeprefix("args."), Key())
     if key.refused or name in UNSUPPORTED:
         return key.refused or "it is not supported"
     if name.startswith("generation_config.") and name not in COPIES:
@@ -118,7 +118,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
     values = {
         **{name: getattr(trainer, name) for name in names if hasattr(trainer, name)},
         **{f"generation_config.{key}": value for key, value in generation.items()},
-        **{f"args.{key}": getattr(trainer.args, key) for key in keys_of(type(trainer.args))},
+        **{f"args.{key}": getattr(trainer.args, key) for key in keys_of(library_class(trainer.args))},
     }
     # A copy shows a change that was made in place, such as an `append`.
     return {name: copy(value) if type(value) in (list, dict) else value for name, value in values.items()}

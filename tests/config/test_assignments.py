@@ -173,12 +173,13 @@ def test_a_misspelt_name_is_refused_and_a_subclass_keeps_what_is_its_own():
         def __post_init__(self):
             super().__post_init__()
             self.learning_rate *= self.factor
-            self.cache = {}
+            self.cache, self.seeds = {}, [1]
 
     args = Mine("out", learning_rate=1.0, factor=3)
     args.report_to.append("tensorboard")
     assigned(args, {"algorithm": "grpo"})
     assert (args.learning_rate, args.beta, args.report_to) == (3, 0.04, ["tensorboard"])
+    assert args.seeds == [1]
     for config in (args, GRPOConfig("out")):
         with pytest.raises(InputError, match=r"no setting `learing_rate`\. Did you mean `learning_rate`"):
             config.learing_rate = 1.0

@@ -75,6 +75,8 @@ def test_the_constructor_takes_trls_arguments_in_trls_order():
         ({"use_vllm": True, "top_k": 5}, "renormalises"),
         ({"generation_kwargs": {"temperature": 2}}, "the key `temperature`"),
         ({"generation_kwargs": {"num_beams": 2}}, "`num_beams`"),
+        ({"mask_truncated_completions": "false"}, "the text 'false', and must be True or False"),
+        ({"bf16": "no"}, "`bf16` is the text"),
         ({"kl_target": 1.0}, "starting value"),
     ],
 )

@@ -167,6 +167,7 @@ def test_a_preset_over_a_saved_recipe_is_refused(load):
         ("use_peft: false", "--lora_r 8", "command line: `lora_r`"),
         ("value_model: a/b\nvf_coef: 0.5", "", "line 3: `value_model`, `vf_coef` would do nothing.*`algorithm: ppo`"),
         ("lam: 0.9", "", "`lam`"),
+        ("vf_coef: 0", "", "`vf_coef`"),
         ("algorithm: grpo", "--value_learning_rate 1e-4", "command line: `value_learning_rate`"),
         ("use_peft: true\nbnb_4bit_quant_type: fp4", "", "`load_in_4bit: true`"),
         ("callbacks: [early_stopping]", "", "line 3: a recipe cannot name `callbacks`"),
