@@ -14,8 +14,8 @@ _METRIC += "Pa pascal,mol mole,Ω ohm,cal calorie,eV electronvolt,B byte,b bit"
 _PREFIXES = {"": "", "n": "nano", "μ": "micro", "m": "milli", "c": "centi", "k": "kilo", "M": "mega", "G": "giga"}
 _OTHER = (
     "L l,mL ml,kg kilo,kB KB,s sec,minute min,hour hr h,day,week wk,month,year yr,inch inches,foot feet ft,yard yd,"
-    "mile mi,pound lb £ gbp,ounce oz,ton,tonne,gallon gal,quart qt,pint,cup,tablespoon tbsp,teaspoon tsp,acre,hectare ha,"
-    "degree deg °,radian rad,kelvin K,coulomb C,farad F,dollar usd $,cent ¢,euro eur €,yen jpy ¥,"
+    "mile mi,pound lb £ gbp,ounce oz,ton,tonne,gallon gal,quart qt,pint,cup,tablespoon tbsp,teaspoon tsp,acre,"
+    "hectare ha,degree deg °,radian rad,kelvin K,coulomb C,farad F,dollar usd $,cent ¢,euro eur €,yen jpy ¥,"
     "rupee rs inr ₹,pixel px,page pp,horsepower hp,am,pm,bc bce,ad ce,nautical,th st nd rd,%"
 )
 _MEASURES = {
