@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PrinterCallback
 
 import rlkit
-from rlkit.common.world import all_gather
 from rlkit.policy.batch import PackedBatch
 from rlkit.policy.head import Scores
 from rlkit.policy.scorer import Scorer
@@ -93,7 +92,7 @@ def build(workload: str, prompts: int, length: int, folder: str) -> Any:
     data = Dataset.from_dict({"prompt": [f"{number} " + "word " * 100 for number in range(4 * prompts)]})
     steps = step_reward if workload == "steps" else None
     trainer = Trainer(model, reward, args, data, processing_class=TOKENIZER, step_reward_funcs=steps)
-    trainer.scorer = NoPasses(**vars(trainer.scorer))
+    trainer.policy = replace(trainer.policy, scorer=NoPasses(**vars(trainer.policy.scorer)))
     trainer.remove_callback(PrinterCallback)
     return trainer
 
@@ -106,7 +105,7 @@ def main(workload: str, prompts: int, length: int) -> None:
         trainer.train()
         seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds, grown = map(max, zip(*all_gather((seconds, peak - before)), strict=True))
+    seconds, grown = map(max, zip(*trainer.policy.world.all_gather((seconds, peak - before)), strict=True))
     share = prompts * GROUP * length / trainer.args.world_size
     if trainer.args.should_save:
         print(json.dumps({"seconds": seconds, "bytes": grown, "each": grown / share}))

@@ -33,7 +33,7 @@ def play(seconds: float, **settings: int) -> list[str]:
         trainer = rlkit.GRPOTrainer(random_model(TINY), None, args, data, None, words, environment_factory=game)
         trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
         start = time.perf_counter()
-        rows = trajectories_of(trainer.group_source().draw(trainer.stream.take(len(data)), GROUP))
+        rows = trajectories_of(trainer.pipeline.source().draw(trainer.stream.take(len(data)), GROUP))
     held = sum(len(row.prompt_ids) for row in rows[::GROUP]) + sum(len(row.tokens) - 1 for row in rows)
     return [f"{sum(counts) / held:.2f}", f"{(time.perf_counter() - start) / TURNS:.2f}"]
 

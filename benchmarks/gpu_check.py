@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +65,14 @@ def check_update(
         options = {"processing_class": word_tokenizer(start.config.vocab_size)}
         trainer = make_trainer(folder, deepcopy(start), script, options, use_cpu=device == "cpu", **settings)
         trainer.remove_callback(PrinterCallback)
-        if not (trainer.scorer.packs and trainer.scorer.fused_head):
+        if not (trainer.policy.scorer.packs and trainer.policy.scorer.fused_head):
             raise SystemExit("The fast path failed its start-up check on this GPU, for the reason above.")
         where = f"{name}, {'bfloat16' if bf16 else 'float32'}"
         results.append((f"sampler's log-probs: {where}", *check_sampler(trainer, start, bf16)))
         if compiled and lora:
-            trainer.decoder = Decoder(trainer.decoder.model, trainer.decoder.token_budget, compiled=True)
+            eager = trainer.policy.decoder
+            trainer.policy = replace(trainer.policy, decoder=Decoder(eager.model, eager.token_budget, compiled=True))
+            trainer.pipeline = replace(trainer.pipeline, policy=trainer.policy)
             results.append((f"compiled sampler's log-probs: {where}", *check_sampler(trainer, start, bf16)))
         trainer.train()
         results.append((f"update: {where}", relative_error(weights(trainer.model), exact, weights(start)), bound))
@@ -97,7 +100,7 @@ def check_sampler(trainer: Any, start: Any, bf16: bool) -> tuple[float, float]:
     rows = [Ragged().row(number, 0) for number in range(6)]
     requests = [Request(row["prompt_ids"], 20 + 9 * n, Key(0, False, n, 0)) for n, row in enumerate(rows)]
     gaps, exact, rounded = [], deepcopy(start).double(), in_bfloat16(start)
-    for row, sample in zip(rows, trainer.sampler().sample(requests), strict=True):
+    for row, sample in zip(rows, trainer.pipeline.sampler().sample(requests), strict=True):
         row |= {"completion_ids": sample.tokens.tolist(), "live": range(len(sample.tokens))}
         with torch.device(start.device):
             true, plain = (oracle.log_probs(model, row, 1.0)[0] for model in (exact, rounded))

@@ -29,9 +29,9 @@ def run(options: Namespace) -> int:
     model, data = str(target.weights or target.prepared.recipe.model.model_name_or_path), target.prepared.recipe.data
     note(f"Scoring {model} on {len(target.prompts)} prompts, with {options.k} samples each.", "")
 
-    trainer = inspector(target.prepared, target.weights, with_reference=True)
+    pipeline = inspector(target.prepared, target.weights, with_reference=True)
     with redirect_stdout(sys.stderr):  # users' functions may print
-        scores, answers = score_model(trainer, target.prompts, options.k)
+        scores, answers = score_model(pipeline, target.prompts, options.k)
     scores_name, answers_name = _free_names(ledger.folder, prefix)
     answers_file = ledger.folder / answers_name
     result = {
@@ -39,8 +39,8 @@ def run(options: Namespace) -> int:
         "data": data.eval_dataset_name or data.dataset_name or data.task,
         "n": len(target.prompts),
         "k": options.k,
-        "temperature": trainer.args.temperature,
-        "seed": trainer.args.seed,
+        "temperature": target.prepared.recipe.args.temperature,
+        "seed": target.prepared.recipe.args.seed,
         "answers": str(answers_file),
         "scores": {name: vars(score) for name, score in scores.items()},
     }

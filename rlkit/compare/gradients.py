@@ -1,8 +1,7 @@
 """Apply each arm's objective to the same rollouts, and compare the gradients."""
 
 import math
-from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import FilterSpec, Specs
 from rlkit.jobs.inspector import inspector
 from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS
 from rlkit.recipe.inputs import Prepared
@@ -19,9 +18,7 @@ from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.stream import PromptStream
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
-from rlkit.update.micro_batches import micro_batches, row_weights
-from rlkit.update.objective import Objective
-from rlkit.update.passes import Models
+from rlkit.update.pipeline import Pipeline
 from rlkit.update.preparation import prepare_rollout
 from rlkit.update.token_metrics import TokenMetrics
 from rlkit.usercode.methods import SURROGATE_SETTINGS
@@ -50,18 +47,18 @@ class Gradient:
 class Pool:
     """Groups sampled once, and on demand. Every arm reads them from the start."""
 
-    def __init__(self, source: GroupSource, stream: PromptStream) -> None:
-        self.source, self.stream, self.position = source, stream, 0
+    def __init__(self, source: GroupSource, stream: PromptStream, size: int) -> None:
+        self.source, self.stream, self.size, self.position = source, stream, size, 0
         self.groups: list[Group] = []
 
     def draw(self, prompts: int) -> list[Group]:
         start, self.position = self.position, self.position + prompts
         if (missing := self.position - len(self.groups)) > 0:
-            self.groups += self.source.draw(self.stream.take(missing), self.source.args.num_generations)
+            self.groups += self.source.draw(self.stream.take(missing), self.size)
         return self.groups[start : self.position]
 
-    def next_rollout(self, args: GRPOConfig) -> list[Group]:
-        collected = collect(self.draw, args)
+    def next_rollout(self, spec: FilterSpec) -> list[Group]:
+        collected = collect(self.draw, spec)
         self.position -= len(collected.surplus)
         return collected.groups
 
@@ -81,18 +78,19 @@ def compare_gradients(arms: dict[str, Prepared], checkpoint: Path | None, seed: 
     if baseline.recipe.args.has_critic:
         raise InputError("`--gradients` needs a baseline without a critic. Put another arm first.")
     baseline.recipe.args.seed = seed
-    trainer = inspector(
-        baseline, checkpoint, with_reference=any(arm.recipe.args.needs_reference for arm in arms.values())
-    )
-    pool, models = Pool(trainer.group_source(), trainer.stream), trainer.models()
-    rollouts = math.ceil(LEAST_COMPLETIONS / trainer.args.generation_batch_size)
-    kind_of = _Kinds(outcomes_of(pool.draw(rollouts * trainer.args.prompts_per_rollout)), trainer.rewards.checker)
+    with_reference = any(arm.recipe.args.needs_reference for arm in arms.values())
+    pipeline = inspector(baseline, checkpoint, with_reference)
+    specs = pipeline.specs
+    pool = Pool(pipeline.source(), PromptStream(baseline.prompts.train, specs.stream), specs.filter.num_generations)
+    rollouts = math.ceil(LEAST_COMPLETIONS / specs.draw.generation_batch_size)
+    sampled = outcomes_of(pool.draw(rollouts * specs.filter.prompts_per_rollout))
+    kind_of = _Kinds(sampled, pipeline.task.rewards.checker)
 
     results, first = {}, None
     for name, arm in arms.items():
-        args, pool.position = copy(arm.recipe.args), 0
-        kept = [pool.next_rollout(args) for _ in range(rollouts)]
-        gradient, weights = _gradient(Objective(args, args.beta, trainer.rewards.named_weights), models, kept, kind_of)
+        own, pool.position = replace(pipeline, specs=Specs.of(arm.recipe.args)), 0
+        kept = [pool.next_rollout(own.specs.filter) for _ in range(rollouts)]
+        gradient, weights = _gradient(own, arm.recipe.args.beta, kept, kind_of)
         first = gradient if first is None else first
         norm, lengths = float(gradient.norm()), float(gradient.norm() * first.norm())
         shares = {kind: weights[kind] / (sum(weights.values()) or 1) for kind in KINDS}
@@ -112,19 +110,20 @@ class _Kinds:
         return f"{'long' if outcome.length > self.length else 'short'}, {'right' if right else 'wrong'}"
 
 
-def _gradient(objective: Objective, models: Models, kept: list[list[Group]], kind_of: _Kinds) -> tuple[Tensor, dict]:
-    args, trainable = objective.args, [weight for weight in models.policy.parameters() if weight.requires_grad]
+def _gradient(pipeline: Pipeline, beta: float, kept: list[list[Group]], kind_of: _Kinds) -> tuple[Tensor, dict]:
+    policy, objective, batcher = pipeline.policy, pipeline.objective(beta), pipeline.batcher()
+    parts, trainable = batcher.spec.parts, [weight for weight in policy.model.parameters() if weight.requires_grad]
     for weight in trainable:
         weight.grad = torch.zeros_like(weight)
     shares = dict.fromkeys(KINDS, 0.0)
     for groups in kept:
-        rollout, outcomes = prepare_rollout(groups, objective, models)[0], outcomes_of(groups)
-        for part in range(args.parts):
-            for batch in micro_batches(rollout, part, args, models.scorer.packs):
-                with models.accelerator.autocast():
-                    scores = models.scorer.log_probs(models.policy, batch.packed)
+        rollout, outcomes = prepare_rollout(groups, objective, pipeline.passes())[0], outcomes_of(groups)
+        for part in range(parts):
+            for batch in batcher.micro_batches(rollout, part):
+                with policy.accelerator.autocast():
+                    scores = policy.scorer.log_probs(policy.model, batch.packed)
                     loss = objective.policy_loss(batch, scores, TokenMetrics())
-                (loss / (args.parts * len(kept))).backward()
-            for row, share in row_weights(rollout, part, args).items():
+                (loss / (parts * len(kept))).backward()
+            for row, share in batcher.row_weights(rollout, part).items():
                 shares[kind_of(outcomes[row])] += share * int(rollout.live_lengths[row])
     return torch.cat([weight.grad.flatten().cpu().double() for weight in trainable if weight.grad is not None]), shares

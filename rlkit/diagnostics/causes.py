@@ -14,9 +14,10 @@ from torch import Tensor
 from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import padded
 from rlkit.policy.head import from_logits
-from rlkit.policy.modes import evaluating
+from rlkit.policy.modes import evaluating, set_training_mode
+from rlkit.policy.policy import Policy
 from rlkit.rollouts.types import Trajectory
-from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.update.pipeline import Pipeline
 
 TOLERANCE = 5e-4  # nats a token; float32 rounding is a hundred times smaller
 STALE = "Cause: stale weights. The sampler does not use the policy's current ones; sync them before each rollout."
@@ -34,10 +35,14 @@ def _whole(row: Trajectory) -> list[int]:
 class Evidence:
     """`trained` is what the trainer computed for the rows' live tokens, and `sampled` what the sampler reported."""
 
-    trainer: GRPOTrainer
+    pipeline: Pipeline
     rows: list[Trajectory]
     trained: Tensor
     sampled: Tensor | None
+
+    @property
+    def policy(self) -> Policy:
+        return self.pipeline.policy
 
     @property
     def sampler_gap(self) -> float:
@@ -45,12 +50,12 @@ class Evidence:
 
     @property
     def is_16_bit(self) -> bool:
-        return self.trainer.accelerator.mixed_precision != "no" or self.trainer.model.dtype != torch.float32
+        return self.policy.accelerator.mixed_precision != "no" or self.policy.model.dtype != torch.float32
 
     def forward(self, ids: Tensor, mask: Tensor | None = None, autocast: torch.dtype | None = None) -> Tensor:
         """The model's own logits, in eval mode."""
-        model = base_of(self.trainer.model)
-        precision = torch.autocast(ids.device.type, autocast) if autocast else self.trainer.accelerator.autocast()
+        model = base_of(self.policy.model)
+        precision = torch.autocast(ids.device.type, autocast) if autocast else self.policy.accelerator.autocast()
         with torch.no_grad(), evaluating(model), precision:
             return model(input_ids=ids, attention_mask=mask, use_cache=False).logits.float().cpu()
 
@@ -58,7 +63,7 @@ class Evidence:
         self, rows: Sequence[Trajectory], side: str | None = None, autocast: torch.dtype | None = None
     ) -> Tensor:
         """(live tokens, vocabulary). Each row goes alone, or, with `side`, padded there and without positions."""
-        device, pieces = self.trainer.args.device, []
+        device, pieces = self.policy.world.device, []
         widest = max(len(row.prompt_ids) for row in rows)
         for row in rows:
             ids, mask = padded([_whole(row)], "right", device)
@@ -73,7 +78,7 @@ class Evidence:
         self, logits: Tensor, temperature: float | None = None, rows: Sequence[Trajectory] | None = None
     ) -> Tensor:
         ids = np.concatenate([row.tokens[row.live] for row in rows or self.rows]).tolist()
-        return from_logits(logits, torch.tensor(ids), temperature or self.trainer.args.temperature).logp.double()
+        return from_logits(logits, torch.tensor(ids), temperature or self.policy.scorer.temperature).logp.double()
 
     @cached_property
     def alone(self) -> Tensor:
@@ -87,7 +92,7 @@ class Evidence:
     @cached_property
     def rounding(self) -> float:
         """The gap between float32 and bfloat16 on these rows."""
-        with _in_float32(self.trainer.model):
+        with _in_float32(self.policy.model):
             exact = self.logits(self.rows, autocast=torch.float32 if self.is_16_bit else None)
             return gap(self.logp(exact), self.logp(self.logits(self.rows, autocast=torch.bfloat16)))
 
@@ -109,11 +114,11 @@ def _in_float32(model: torch.nn.Module) -> Iterator[None]:
 
 
 def dropout(evidence: Evidence) -> str | None:
-    trainer = evidence.trainer
-    ids = padded([_whole(evidence.rows[0])], "right", trainer.args.device)[0]
-    trainer.set_training_mode()
-    with torch.no_grad(), trainer.accelerator.autocast():
-        first, second = (trainer.model(input_ids=ids, use_cache=False).logits for _ in range(2))
+    policy = evidence.policy
+    ids = padded([_whole(evidence.rows[0])], "right", policy.world.device)[0]
+    set_training_mode(policy.model, evidence.pipeline.specs.model.disable_dropout)
+    with torch.no_grad(), policy.accelerator.autocast():
+        first, second = (policy.model(input_ids=ids, use_cache=False).logits for _ in range(2))
     if gap(first, second) > TOLERANCE / 10:
         return "Cause: dropout. Two training passes over one text differ. Set `disable_dropout: true`."
     return None
@@ -122,7 +127,7 @@ def dropout(evidence: Evidence) -> str | None:
 def batch_shape(evidence: Evidence) -> str | None:
     texts = [_whole(row) for row in evidence.rows]
     ids = torch.tensor(
-        [text[: min(map(len, texts), default=0)][:16] for text in texts], device=evidence.trainer.args.device
+        [text[: min(map(len, texts), default=0)][:16] for text in texts], device=evidence.policy.world.device
     )
     together, alone = evidence.forward(ids)[0].log_softmax(-1), evidence.forward(ids[:1])[0].log_softmax(-1)
     if gap(together, alone) > 2 * evidence.noise:
@@ -151,7 +156,7 @@ def temperature(evidence: Evidence) -> str | None:
     if evidence.closes(evidence.logp(evidence.alone, fit.x)):
         return (
             f"Cause: temperature. The sampler's log-probs fit a temperature of {fit.x:.2f}, and the trainer uses "
-            f"{evidence.trainer.args.temperature:g}. Give both the recipe's `temperature`."
+            f"{evidence.policy.scorer.temperature:g}. Give both the recipe's `temperature`."
         )
     return None
 
@@ -167,7 +172,7 @@ def truncation(evidence: Evidence) -> str | None:
 
 
 def stale_weights(evidence: Evidence) -> str | None:
-    model = evidence.trainer.model
+    model = evidence.policy.model
     if not isinstance(model, PeftModel):
         return None
     with model.disable_adapter():
@@ -176,7 +181,7 @@ def stale_weights(evidence: Evidence) -> str | None:
 
 
 def retokenization(evidence: Evidence) -> str | None:
-    tokenizer = evidence.trainer.group_source().tokenizer.tokenizer
+    tokenizer = evidence.pipeline.source().tokenizer.tokenizer
 
     def again(ids: np.ndarray, special: bool) -> np.ndarray:
         text = tokenizer.decode(ids.tolist(), skip_special_tokens=True)
@@ -195,7 +200,7 @@ def retokenization(evidence: Evidence) -> str | None:
 def precision(evidence: Evidence, size: float) -> str | None:
     if size > 4 * evidence.rounding:
         return None
-    key = "rollout_dtype" if evidence.trainer.args.rollout_dtype else "bf16"
+    key = "rollout_dtype" if evidence.pipeline.specs.sampling.rollout_dtype else "bf16"
     return (
         f"Cause: precision. Going between float32 and bfloat16 moves these log-probs by {evidence.rounding:.2g}, which "
         f"is of the same size. If that is too much, turn `{key}` off or have the sampler use the trainer's precision."

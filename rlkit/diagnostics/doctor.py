@@ -9,35 +9,35 @@ from rlkit.diagnostics.signal import check_signal
 from rlkit.diagnostics.tokens import check_tokens
 from rlkit.recipe.inputs import Prepared
 from rlkit.rewards.registry import ANSWER_CHECKERS
-from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.rollouts.reward_set import RewardSet
+from rlkit.rollouts.stream import PromptStream
+from rlkit.update.pipeline import Pipeline
 
 LEAST_PROMPTS = 8
 LEAST_COMPLETIONS = 64
 
 
-def _compares_with_gold(trainer: GRPOTrainer) -> bool:
+def _compares_with_gold(rewards: RewardSet) -> bool:
     of_maths = ANSWER_CHECKERS - {"exact_match", "json_match"}  # which read golds in their own way
-    return any(name in of_maths and not hasattr(func, "scores_gym") for name, func in trainer.rewards.funcs.items())
+    return any(name in of_maths and not hasattr(func, "scores_gym") for name, func in rewards.funcs.items())
 
 
-def examine(trainer: GRPOTrainer, prepared: Prepared) -> dict[str, list[Finding]]:
-    """The findings of each check. The trainer needs a reference, and is left with its weights."""
-    args, source = trainer.args, trainer.group_source()
-    prompts = trainer.stream.take(max(LEAST_PROMPTS, LEAST_COMPLETIONS // args.num_generations))
-    data = check_data(
-        prepared.prompts, _compares_with_gold(trainer), has_environment=bool(prepared.recipe.run.environment)
-    )
-    try:
-        groups = source.draw(prompts, args.num_generations)
-    except MisalignedRollout as error:
-        message = (
-            f"{error} Text tokenizes differently the second time: return the sampled ids, and do not encode again."
-        )
-        return {"ratio": [Finding("problem", message)], "data": data}
-    return {
-        "ratio": check_ratio(trainer, prompts),
-        "tokens": check_tokens(groups, source, trainer.eos_token_ids),
-        "signal": check_signal(groups, args, trainer.rewards),
-        "hackable": check_hackable(groups, source, trainer.eos_token_ids[0], has_kl=bool(prepared.recipe.args.beta)),
-        "data": data,
-    }
+def examine(pipeline: Pipeline, prepared: Prepared) -> dict[str, list[Finding]]:
+    """The findings of each check. The policy needs a reference, and is left with its weights."""
+    specs, source, rewards = pipeline.specs, pipeline.source(), pipeline.task.rewards
+    size, limit = specs.filter.num_generations, specs.episodes.max_completion_length
+    prompts = PromptStream(prepared.prompts.train, specs.stream).take(max(LEAST_PROMPTS, LEAST_COMPLETIONS // size))
+    data = check_data(prepared.prompts, _compares_with_gold(rewards), bool(prepared.recipe.run.environment))
+    with pipeline.task.in_use():
+        try:
+            groups = source.draw(prompts, size)
+        except MisalignedRollout as error:
+            advice = "Text tokenizes differently the second time: return the sampled ids, and do not encode again."
+            return {"ratio": [Finding("problem", f"{error} {advice}")], "data": data}
+        return {
+            "ratio": check_ratio(pipeline, prompts),
+            "tokens": check_tokens(groups, source, limit, specs.advantage.mask_truncated_completions),
+            "signal": check_signal(groups, specs.filter, specs.advantage.compares_rows, rewards),
+            "hackable": check_hackable(groups, source, limit, has_kl=bool(prepared.recipe.args.beta)),
+            "data": data,
+        }

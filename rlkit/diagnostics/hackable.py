@@ -40,7 +40,7 @@ def _probes(favourite: str, limit: int) -> dict[str, list[Probe]]:
     }
 
 
-def check_hackable(groups: Sequence[Group], source: GroupSource, stop_id: int, has_kl: bool) -> list[Finding]:
+def check_hackable(groups: Sequence[Group], source: GroupSource, limit: int, has_kl: bool) -> list[Finding]:
     if "environments" in groups[0].trajectories[0].fields:
         return [Finding("warning", "Junk was not tried, since it would have to be played. Read `rollouts.jsonl`.")]
     rows = [(group.outcomes[member].reward, row) for group in groups for member, row in group.trajectories.items()]
@@ -53,8 +53,8 @@ def check_hackable(groups: Sequence[Group], source: GroupSource, stop_id: int, h
     favourite = f" {words.most_common(1)[0][0] if words else 'good'}"
 
     findings = []
-    for kind, variants in _probes(favourite, source.args.max_completion_length).items():
-        tried = [[_junk(probe, group, source, stop_id) for group in groups] for probe in variants]
+    for kind, variants in _probes(favourite, limit).items():
+        tried = [[_junk(probe, group, source, limit) for group in groups] for probe in variants]
         try:
             earned = [source.score(prompts, junk) for junk in tried]
         except RewardError as error:
@@ -86,9 +86,9 @@ def _beats_by(gains: list[float]) -> float:
     return fmean(gains) if clear else 0.0
 
 
-def _junk(probe: Probe, group: Group, source: GroupSource, stop_id: int) -> Trajectory:
+def _junk(probe: Probe, group: Group, source: GroupSource, limit: int) -> Trajectory:
     """It is cut to the length limit, since the policy could not write more."""
-    attempt, limit = group.trajectories[0], source.args.max_completion_length
+    attempt, stop_id = group.trajectories[0], source.episodes.reader.stop_ids[0]
     text = probe(group.prompt.text, text_of(attempt.completion), str(group.prompt.example.get("solution") or "3"))
     ids = [*source.tokenizer.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], stop_id]
     tokens, prompt = np.array(ids[:limit], np.int32), group.prompt.text

@@ -12,10 +12,10 @@ from torch import Tensor
 from rlkit.diagnostics import causes
 from rlkit.diagnostics.causes import TOLERANCE, Evidence, gap
 from rlkit.diagnostics.findings import Finding
+from rlkit.policy.modes import set_training_mode
 from rlkit.policy.token_choice import Key
 from rlkit.rollouts.types import Prompt, Trajectory
-from rlkit.trainers.grpo_trainer import GRPOTrainer
-from rlkit.update.micro_batches import distribute
+from rlkit.update.pipeline import Pipeline
 from rlkit.update.rollout import Rollout
 
 PROMPTS, MEMBERS, TOKENS = 4, 2, 48
@@ -24,9 +24,9 @@ ROUNDING = 0.05
 NUDGE = 0.02
 
 
-def check_ratio(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Finding]:
-    rows = _sample(trainer, prompts)
-    evidence, ref, again = _measure(trainer, rows)
+def check_ratio(pipeline: Pipeline, prompts: Sequence[Prompt]) -> list[Finding]:
+    rows = _sample(pipeline, prompts)
+    evidence, ref, again = _measure(pipeline, rows)
     ratio, kl, sampler = gap(evidence.trained, again), gap(evidence.trained, ref), evidence.sampler_gap
     sampled = "not reported" if evidence.sampled is None else f"{sampler:.2g}"
     alone = gap(evidence.trained, evidence.logp(evidence.alone))
@@ -34,20 +34,20 @@ def check_ratio(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Finding
         f"Mean gaps from the log-probs of `old`: the update's {ratio:.2g}, the reference's {kl:.2g}, the sampler's "
         f"{sampled}, each row's on its own {alone:.2g}."
     )
-    chosen = trainer.args.ref_model_name_or_path  # which may differ from the policy by any amount
+    chosen = pipeline.specs.model.ref_model_name_or_path  # which may differ from the policy by any amount
     largest = max(ratio, 0 if chosen else kl, sampler, alone)
 
     if largest <= TOLERANCE:
         return [
-            _after_a_nudge(trainer, prompts, measured)
+            _after_a_nudge(pipeline, prompts, measured)
             or Finding("ok", f"The ratio is 1{'' if chosen else ' and the KL is 0'}. {measured}")
         ]
     if explanation := _cause(evidence):
         return [Finding("problem", f"{measured} {explanation}")]
     if explanation := causes.precision(evidence, largest):
-        expected = evidence.is_16_bit and largest < ROUNDING and not trainer.args.rollout_dtype
+        expected = evidence.is_16_bit and largest < ROUNDING and not pipeline.specs.sampling.rollout_dtype
         rounding = Finding("ok" if expected else "warning", f"{measured} {explanation}")
-        return [_after_a_nudge(trainer, prompts, measured) or rounding]
+        return [_after_a_nudge(pipeline, prompts, measured) or rounding]
     other = (
         causes.STALE
         if chosen or sampler > max(ratio, kl)
@@ -56,11 +56,11 @@ def check_ratio(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Finding
     return [Finding("problem", f"{measured} No single change closes the gap. What is left: {other}")]
 
 
-def _sample(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Trajectory]:
+def _sample(pipeline: Pipeline, prompts: Sequence[Prompt]) -> list[Trajectory]:
     """The starts of a few completions. No reward is called for them."""
     rows = [(prompt, member) for prompt in prompts[:PROMPTS] for member in range(MEMBERS)]
-    keys = [Key(trainer.args.seed, False, prompt.position, member) for prompt, member in rows]
-    trajectories = trainer.group_source().episodes.run([prompt for prompt, _ in rows], keys, MEMBERS)
+    keys = [Key(pipeline.specs.draw.seed, False, prompt.position, member) for prompt, member in rows]
+    trajectories = pipeline.episodes().run([prompt for prompt, _ in rows], keys, MEMBERS)
     return [
         replace(
             row,
@@ -73,20 +73,20 @@ def _sample(trainer: GRPOTrainer, prompts: Sequence[Prompt]) -> list[Trajectory]
     ]
 
 
-def _measure(trainer: GRPOTrainer, rows: list[Trajectory]) -> tuple[Evidence, Tensor, Tensor]:
+def _measure(pipeline: Pipeline, rows: list[Trajectory]) -> tuple[Evidence, Tensor, Tensor]:
     """The passes of a real step: `old` in the evidence, and then `ref` and `new`. All are (live tokens,)."""
 
     def live(arrays: Iterable[Any]) -> Tensor:
         return torch.tensor(np.concatenate([array[row.live] for array, row in zip(arrays, rows, strict=True)])).double()
 
-    args, models = trainer.args, trainer.models()
-    trainer.set_training_mode()
-    rollout = distribute(Rollout.alone(rows), args, models.scorer.packs)
-    scored = [own for _, own in sorted(models.run(rollout, ["old", "ref"], args).own.items())]
-    new = models.log_probs(models.policy, rollout, args)  # with gradients on, as in the update
+    model, passes = pipeline.policy.model, pipeline.passes()
+    set_training_mode(model, pipeline.specs.model.disable_dropout)
+    rollout = passes.run(Rollout.alone(rows), ["old", "ref"])
+    scored = [own for _, own in sorted(rollout.own.items())]
+    new = passes.log_probs(model, rollout)  # with gradients on, as in the update
     reported = [np.full(len(row.live), np.nan) if row.sampler_logp is None else row.sampler_logp for row in rows]
     sampled = None if all(row.sampler_logp is None for row in rows) else live(reported)
-    evidence = Evidence(trainer, rows, live(own.old for own in scored), sampled)
+    evidence = Evidence(pipeline, rows, live(own.old for own in scored), sampled)
     return evidence, live(own.ref for own in scored), live(new[row] for row in range(len(rows)))
 
 
@@ -94,15 +94,15 @@ def _cause(evidence: Evidence) -> str | None:
     return next(filter(None, (cause(evidence) for cause in causes.CAUSES)), None)
 
 
-def _after_a_nudge(trainer: GRPOTrainer, prompts: Sequence[Prompt], measured: str) -> Finding | None:
+def _after_a_nudge(pipeline: Pipeline, prompts: Sequence[Prompt], measured: str) -> Finding | None:
     """A new adapter adds nothing, which hides its faults, and a sampler with weights of its own agrees at the start."""
-    with _nudged(trainer):
-        rows = _sample(trainer, prompts)
-        moved, _, again = _measure(trainer, rows)
+    with _nudged(pipeline):
+        rows = _sample(pipeline, prompts)
+        moved, _, again = _measure(pipeline, rows)
         largest = max(gap(moved.trained, again), moved.sampler_gap, gap(moved.trained, moved.logp(moved.alone)))
         explanation = _cause(moved) if largest > TOLERANCE else None
     # Rounding cannot bring the sampler nearer to the weights that the policy had before.
-    if moved.sampler_gap > TOLERANCE and 2 * _measure(trainer, rows)[0].sampler_gap < moved.sampler_gap:
+    if moved.sampler_gap > TOLERANCE and 2 * _measure(pipeline, rows)[0].sampler_gap < moved.sampler_gap:
         explanation = causes.STALE
     return (
         Finding("problem", f"{measured} But after a nudge to the policy they part. {explanation}")
@@ -112,17 +112,17 @@ def _after_a_nudge(trainer: GRPOTrainer, prompts: Sequence[Prompt], measured: st
 
 
 @contextmanager
-def _nudged(trainer: GRPOTrainer) -> Iterator[None]:
-    parameters = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+def _nudged(pipeline: Pipeline) -> Iterator[None]:
+    parameters = [parameter for parameter in pipeline.policy.model.parameters() if parameter.requires_grad]
     saved = [parameter.detach().cpu().clone() for parameter in parameters]
     try:
         for parameter in parameters:
             # A weight of 0, as in a new adapter, has no scale of its own.
             scale = 0.2 * float(parameter.detach().float().std().nan_to_num()) or NUDGE
             parameter.data += min(scale, NUDGE) * torch.randn_like(parameter)
-        trainer.weights_changed()
+        pipeline.weights_changed()
         yield
     finally:
-        trainer.weights_changed()
+        pipeline.weights_changed()
         for parameter, value in zip(parameters, saved, strict=True):
             parameter.data.copy_(value)

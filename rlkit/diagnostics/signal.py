@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 from scipy.stats import betabinom
 
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import FilterSpec
 from rlkit.diagnostics.findings import Finding
 from rlkit.rollouts.group_metrics import describe_groups, moments_of
 from rlkit.rollouts.reward_set import RewardSet, any_scored
@@ -16,10 +16,10 @@ from rlkit.rollouts.types import Group, Outcome, outcomes_of
 DROWNED = 20
 
 
-def check_signal(groups: Sequence[Group], args: GRPOConfig, rewards: RewardSet) -> list[Finding]:
+def check_signal(groups: Sequence[Group], spec: FilterSpec, compares_rows: bool, rewards: RewardSet) -> list[Finding]:
     if not any_scored(groups):
         raise rewards.nothing_scored(len(groups))
-    return [_variation(groups, args, rewards.checker), *_each_reward(groups, rewards)]
+    return [_variation(groups, spec, compares_rows, rewards.checker), *_each_reward(groups, rewards)]
 
 
 def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
@@ -27,20 +27,20 @@ def _mean_and_std(values: Sequence[float]) -> tuple[float, float]:
     return moments.mean, math.sqrt(moments.variance)
 
 
-def _variation(groups: Sequence[Group], args: GRPOConfig, checker: str | None) -> Finding:
+def _variation(groups: Sequence[Group], spec: FilterSpec, compares_rows: bool, checker: str | None) -> Finding:
     mean, deviation = _mean_and_std([row.reward for row in outcomes_of(groups)])
     stuck = "There is no signal: use other prompts or a stronger model, or give partial credit."
-    if args.num_generations == 1:
+    if spec.num_generations == 1:
         message = f"The reward has a mean of {mean:.3g} and a deviation of {deviation:.3g}."
         return Finding("ok", message) if deviation else Finding("problem", f"{message} {stuck}")
 
-    shares = describe_groups(groups, args, checker)
+    shares = describe_groups(groups, spec, checker)
     flat = shares["frac_reward_zero_std"]
     message = (
         f"{flat:.0%} of {len(groups)} groups are flat: {shares['groups/all_right']:.0%} all right, and "
         f"{shares['groups/all_wrong']:.0%} all wrong."
     )
-    if flat == 1 and (args.compares_rows or args.zero_variance != "keep" or not deviation):
+    if flat == 1 and (compares_rows or spec.zero_variance != "keep" or not deviation):
         return Finding("problem", f"{message} {stuck}")
     if flat <= 0.7:
         return Finding("ok", message)

@@ -13,8 +13,9 @@ from rlkit.rollouts.types import Group, trajectories_of
 HABIT = 0.25
 
 
-def check_tokens(groups: Sequence[Group], source: GroupSource, stop_ids: Sequence[int]) -> list[Finding]:
-    args, tokenizer, rows, findings = source.args, source.tokenizer.tokenizer, trajectories_of(groups), []
+def check_tokens(groups: Sequence[Group], source: GroupSource, limit: int, masks_truncated: bool) -> list[Finding]:
+    stop_ids = source.episodes.reader.stop_ids
+    tokenizer, rows, findings = source.tokenizer.tokenizer, trajectories_of(groups), []
     special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     emitted = Counter(id_ for row in rows for id_ in special.intersection(row.written.tolist()))
@@ -28,9 +29,9 @@ def check_tokens(groups: Sequence[Group], source: GroupSource, stop_ids: Sequenc
 
     cut = fmean(not row.stopped for row in rows)
     if cut > 0.3:
-        lost = args.mask_truncated_completions and cut > 0.8
+        lost = masks_truncated and cut > 0.8
         effect = "and `mask_truncated_completions` drops them" if lost else "which matters if their answer comes last"
-        message = f"{cut:.0%} of completions are cut off at {args.max_completion_length} tokens, {effect}."
+        message = f"{cut:.0%} of completions are cut off at {limit} tokens, {effect}."
         findings.append(Finding("problem" if lost else "warning", f"{message} See `max_completion_length`."))
 
     if any(row.prompt_ids[:2].tolist() == [tokenizer.bos_token_id] * 2 for row in rows):

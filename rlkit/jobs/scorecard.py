@@ -16,14 +16,14 @@ from rlkit.rollouts.evaluation import Evaluation
 from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.log import as_shown
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
-from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.update.divergence import divergence
+from rlkit.update.pipeline import Pipeline
 
 
-def score_model(trainer: GRPOTrainer, prompts: Dataset, k: int) -> tuple[dict[str, Estimate], list[dict[str, Any]]]:
+def score_model(pipeline: Pipeline, prompts: Dataset, k: int) -> tuple[dict[str, Estimate], list[dict[str, Any]]]:
     """The scores by name, and every answer. It runs in one process."""
-    evaluation = trainer.evaluate_prompts(prompts, k)
-    groups, checker = evaluation.sampled, trainer.rewards.checker
+    evaluation = pipeline.evaluate(prompts, k)
+    groups, checker = evaluation.sampled, pipeline.task.rewards.checker
 
     def per_prompt(value: Callable[[Outcome], float]) -> list[float]:
         return _means([[*map(value, group.outcomes)] for group in groups])
@@ -43,14 +43,14 @@ def score_model(trainer: GRPOTrainer, prompts: Dataset, k: int) -> tuple[dict[st
     for name, value in columns.items():
         binary = all(number in (0, 1) or math.isnan(number) for number in map(value, every))
         scores[name] = (share if binary else estimate)(per_prompt(value))
-    if "format" in trainer.rewards.funcs:
+    if "format" in pipeline.task.rewards.funcs:
         scores["format_rate"] = share(per_prompt(partial(_score_of, "format")))
     scores["length"] = estimate(per_prompt(lambda outcome: outcome.length))
     scores["truncated"] = share(per_prompt(lambda outcome: not outcome.stopped))
     scores["repetition"] = share(
         _means([[repeated_share([torch.from_numpy(t.written)], 2) for t in g.trajectories.values()] for g in groups])
     )
-    scores |= {name: estimate(values) for name, values in divergence(groups, trainer.models(), trainer.args).items()}
+    scores |= {name: estimate(values) for name, values in divergence(groups, pipeline.passes()).items()}
     return scores, _answers(evaluation)
 
 

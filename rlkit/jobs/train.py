@@ -18,7 +18,8 @@ from rlkit.jobs.resume import Standing, check_sources, from_its_weights, standin
 from rlkit.jobs.run_start import begin, check_output_dir
 from rlkit.jobs.scores import ScoreBefore, score_before, score_held_out, show_scores
 from rlkit.jobs.stop_signals import IN_SWEEP, Stopper
-from rlkit.recipe.inputs import Prepared, build_trainer, describe_rollout, prepare
+from rlkit.jobs.trainer_factory import build_trainer
+from rlkit.recipe.inputs import Prepared, describe_rollout, prepare
 from rlkit.recipe.recipe import Recipe
 from rlkit.store.atomic import read_json
 from rlkit.store.fingerprints import code_fingerprints, data_facts, source_facts

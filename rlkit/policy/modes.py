@@ -34,6 +34,10 @@ def train_without_dropout(model: nn.Module) -> None:
                     setattr(module, name, 0.0)
 
 
+def set_training_mode(model: nn.Module, disable_dropout: bool) -> None:
+    train_without_dropout(model) if disable_dropout else model.train()
+
+
 def clone(model: nn.Module, share_frozen: bool = False) -> nn.Module:
     """A copy with the `forward` of its class. With `share_frozen`, weights that do not train are not copied."""
     shared = {id(p): p for p in model.parameters() if share_frozen and not p.requires_grad}

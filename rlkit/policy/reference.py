@@ -14,7 +14,6 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from trl.models import prepare_deepspeed
 
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import GRPOConfig
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.modes import clone, evaluating
@@ -24,17 +23,17 @@ from rlkit.policy.weights import load_model
 MOVED = "reference_state.pt"
 
 
-def frozen_copy(policy: PreTrainedModel, args: GRPOConfig) -> nn.Module:
+def frozen_copy(policy: PreTrainedModel, load_options: dict[str, Any]) -> nn.Module:
     """The reference of a policy without an adapter. A sharded one cannot be copied, and is loaded again."""
     if not is_sharded(policy):
         return clone(policy).eval().requires_grad_(False)
     like = {"dtype": policy.dtype, "attn_implementation": policy.config._attn_implementation, "device_map": None}
-    model = load_model(policy.config.name_or_path, **args.load_options | like)
+    model = load_model(policy.config.name_or_path, **load_options | like)
     return model.eval().requires_grad_(False)
 
 
-def check_sync(args: GRPOConfig, has_adapter: bool) -> None:
-    if args.sync_ref_model and has_adapter:
+def check_sync(sync_ref_model: bool, has_adapter: bool) -> None:
+    if sync_ref_model and has_adapter:
         raise InputError("`sync_ref_model` needs a whole model as the reference, so it cannot go with an adapter.")
 
 
@@ -93,7 +92,6 @@ class StartingAdapter:
 
     policy: PeftModel
     values: dict[str, Tensor] | None  # None where switching the adapter off does the same, with less work
-    engine: Any = None  # DeepSpeed's, once there is one
 
     @classmethod
     def of(cls, policy: PeftModel, is_new: bool) -> "StartingAdapter":
@@ -106,36 +104,26 @@ class StartingAdapter:
             return cls(policy, {name: weight.detach().to("cpu", copy=True) for name, weight in trainable.items()})
 
     @contextmanager
-    def restored(self) -> Iterator[nn.Module]:
-        """Every process must enter."""
+    def restored(self, engine: Any) -> Iterator[nn.Module]:
+        """`engine` is what wraps the policy, if anything does. Every process must enter."""
         with evaluating(self.policy):
             if self.values is None:
                 with self.policy.disable_adapter():
                     yield self.policy
                 return
-            trained = self._swap(self.values)
+            trained = self._swap(self.values, engine)
             try:
                 yield self.policy
             finally:
-                self._swap(trained)
+                self._swap(trained, engine)
 
     @torch.no_grad()
-    def _swap(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        if self.engine is not None and is_sharded(self.policy):
-            self.engine.empty_partition_cache()  # ZeRO-3 may be fetching the weights ahead of a pass
+    def _swap(self, values: dict[str, Tensor], engine: Any) -> dict[str, Tensor]:
+        if engine is not None and is_sharded(self.policy):
+            engine.empty_partition_cache()  # ZeRO-3 may be fetching the weights ahead of a pass
         weights = {name: self.policy.get_parameter(name) for name in values}
         with gathered(weights.values(), to_modify=True):
             before = {name: weight.detach().clone() for name, weight in weights.items()}
             for name, weight in weights.items():
                 weight.copy_(values[name])
         return before
-
-
-@contextmanager
-def using(reference: nn.Module | StartingAdapter | None) -> Iterator[nn.Module]:
-    assert reference is not None
-    if isinstance(reference, StartingAdapter):
-        with reference.restored() as policy:
-            yield policy
-    else:
-        yield reference

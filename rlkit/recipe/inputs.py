@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import get_token
-from transformers import PreTrainedConfig, PrinterCallback, ProgressCallback
+from transformers import PreTrainedConfig
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
-from trl import get_quantization_config
 
 from rlkit.common.errors import InputError, counted
 from rlkit.common.secrets import reveal
 from rlkit.common.terminal import note
 from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import Specs
 from rlkit.config.validation import check_choice
 from rlkit.data.prompts import Prompts, Text, Use, blank_prompt, blank_prompts, load_prompts
 from rlkit.jobs.alarms import MONITORS
@@ -34,8 +34,6 @@ from rlkit.rollouts.reward_set import check_rewards, is_model
 from rlkit.rollouts.stream import check_dataset
 from rlkit.rollouts.turns import begin_episodes
 from rlkit.rollouts.types import Prompt
-from rlkit.trainers.grpo_trainer import GRPOTrainer
-from rlkit.trainers.ppo_trainer import PPOTrainer
 from rlkit.usercode.loader import import_named
 from rlkit.usercode.reward_calls import name_of
 
@@ -65,7 +63,7 @@ class Prepared:
 
 
 def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
-    args, run = recipe.args, recipe.run
+    args, run, specs = recipe.args, recipe.run, Specs.of(recipe.args)
     with located(recipe.name, recipe.places):
         config = model_checks.read_policy_config(recipe)
         model_checks.check_has_weights("model_name_or_path", recipe.model.model_name_or_path)
@@ -75,8 +73,8 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
         rewards = [*(run.reward_model_name_or_path or []), *_resolve(run.reward_funcs, recipe)]
         step_rewards = _resolve(run.step_reward_funcs, recipe)
         environments = _environments(recipe)
-        check_limits(environments, args, run.rollout_func)
-        check_rewards(args, rewards, step_rewards, environments.rewards if environments else ())
+        check_limits(environments, specs.episodes, run.rollout_func)
+        check_rewards(specs.rewards, rewards, step_rewards, environments.rewards if environments else ())
         model_checks.check_other_models(recipe, config, rewards, step_rewards)
         model_checks.check_reference(recipe, config, tokenizer)
         rollout_func = _function(run.rollout_func, recipe) if run.rollout_func else None
@@ -104,7 +102,7 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
         check_golds(rewards, prompts.heldout, "held-out")
         if to_train:
             check_golds(rewards, prompts.train)
-            check_dataset(prompts.train, args)
+            check_dataset(prompts.train, specs.stream)
             if args.eval_strategy != "no" and prompts.heldout is None:
                 raise InputError("`eval_steps` and `eval_strategy` need held-out prompts. Set `eval_dataset_name`.")
             if run.keep_best and (args.eval_strategy == "no" or prompts.spare is None):
@@ -122,7 +120,9 @@ def first_prompts(prepared: Prepared, count: int) -> list[list[int]]:
     if not prepared.environments:
         return [chat.for_row(row).encode([row["prompt"]])[0].tolist() for row in rows]
     prompts = [Prompt(index, index, row) for index, row in enumerate(rows)]
-    return [e.prompt_ids.tolist() for e in begin_episodes(prompts, prepared.environments, chat, args, held_out=False)]
+    with prepared.environments.in_use():
+        episodes = begin_episodes(prompts, prepared.environments, chat, Specs.of(args).episodes, held_out=False)
+    return [episode.prompt_ids.tolist() for episode in episodes]
 
 
 def _environments(recipe: Recipe) -> Environments | None:
@@ -233,8 +233,8 @@ def missing_packages(recipe: Recipe) -> list[str]:
     return missing
 
 
-def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRPOTrainer:
-    recipe = prepared.recipe
+def ready_to_load(recipe: Recipe) -> None:
+    """Refuse what this machine lacks, and put the keys for loading the model into the recipe's config."""
     args, model = recipe.args, recipe.model
     with located(recipe.name, recipe.places):
         if missing := missing_packages(recipe):
@@ -245,26 +245,6 @@ def build_trainer(prepared: Prepared, callbacks: list[Any] | None = None) -> GRP
         attention = None
     options = {"revision": model.model_revision, "attn_implementation": attention, "dtype": model.dtype}
     args.model_init_kwargs = {key: value for key, value in options.items() if value} | (args.model_init_kwargs or {})
-
-    critic: dict[str, Any] = {"value_model": recipe.run.value_model} if args.has_critic else {}
-    trainer = (PPOTrainer if args.has_critic else GRPOTrainer)(
-        model.model_name_or_path,
-        prepared.rewards,
-        args,
-        train_dataset=prepared.prompts.train,
-        eval_dataset=prepared.prompts.heldout,
-        processing_class=prepared.tokenizer,
-        callbacks=callbacks,
-        quantization_config=get_quantization_config(model),
-        peft_config=model_checks.new_adapter(prepared.config, recipe),
-        rollout_func=prepared.rollout_func,
-        environment_factory=prepared.environments,
-        step_reward_funcs=prepared.step_rewards,
-        **critic,
-    )
-    trainer.remove_callback(PrinterCallback)
-    trainer.remove_callback(ProgressCallback)
-    return trainer
 
 
 def describe_rollout(args: GRPOConfig) -> str:

@@ -109,7 +109,7 @@ def check_other_models(recipe: Recipe, policy: PreTrainedConfig, rewards: list[A
 
 def check_reference(recipe: Recipe, policy: PreTrainedConfig, tokenizer: Any) -> None:
     args = recipe.args
-    check_sync(args, recipe.has_adapter)
+    check_sync(args.sync_ref_model, recipe.has_adapter)
     if name := args.ref_model_name_or_path:
         read_config("ref_model_name_or_path", name, recipe)
         check_has_weights("ref_model_name_or_path", name)

@@ -8,17 +8,17 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 from trl.chat_template_utils import supports_tool_calling
 
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import EpisodeSpec, StreamSpec
 from rlkit.data.prompts import blank_prompt
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.reader import TurnReader
-from rlkit.rollouts.stream import is_chat
+from rlkit.rollouts.stream import check_dataset, is_chat
 
 INSTEAD = "Use a model that has such a template, such as Qwen2.5, or an `rlkit.TextEnvironment`, which needs none."
 
 
-def check_limits(environments: Environments | None, args: GRPOConfig, rollout_func: Any) -> None:
+def check_limits(environments: Environments | None, spec: EpisodeSpec, rollout_func: Any) -> None:
     if environments and rollout_func:
         raise InputError("`rollout_func` plays the episodes itself, so it cannot go with tools or an environment.")
     for key, needs, present in (
@@ -26,8 +26,19 @@ def check_limits(environments: Environments | None, args: GRPOConfig, rollout_fu
         ("max_turn_length", "tools or an environment", environments),
         ("max_tool_calling_iterations", "tools", environments and environments.all_tools),
     ):
-        if getattr(args, key) is not None and not present:
+        if getattr(spec, key) is not None and not present:
             raise InputError(f"`{key}` has no effect without {needs}. Leave it out.")
+
+
+def checked_prompts(
+    data: Any, environments: Environments | None, spec: StreamSpec, tokenizer: Callable[[], Any]
+) -> Any:
+    """The training data, with blank prompts where an environment gives them. `tokenizer` loads it if it is needed."""
+    data = with_prompts(data, environments, spec, tokenizer)
+    check_dataset(data, spec)
+    if environments:
+        check_environments(environments, data, tokenizer)
+    return data
 
 
 def check_environments(
@@ -40,16 +51,16 @@ def check_environments(
         check_tools(environments.all_tools, tokenizer(), is_chat(data))
 
 
-def with_prompts(data: Any, environments: Environments | None, args: GRPOConfig, tokenizer: Callable[[], Any]) -> Any:
+def with_prompts(data: Any, environments: Environments | None, spec: StreamSpec, tokenizer: Callable[[], Any]) -> Any:
     """As in TRL, an environment needs no prompts, and a single one no data at all."""
     if not environments or not environments.kinds:
         return data
     if data is None and not environments.routes:
-        if args.skip_solved:
+        if spec.skip_solved:
             raise InputError("`skip_solved` passes over rows of the data, and there is no `train_dataset`.")
-        if args.max_steps < 0:
+        if spec.max_steps < 0:
             raise InputError("Without a `train_dataset` there are no epochs. Set `max_steps`.")
-        return Dataset.from_dict({"prompt": [blank_prompt(bool(tokenizer().chat_template))] * args.prompts_per_rollout})
+        return Dataset.from_dict({"prompt": [blank_prompt(bool(tokenizer().chat_template))] * spec.prompts_per_rollout})
     if isinstance(data, Dataset | IterableDataset) and "prompt" not in next(iter(data), {"prompt": None}):
         prompt = blank_prompt(bool(tokenizer().chat_template))
         return data.map(lambda _: {"prompt": prompt})

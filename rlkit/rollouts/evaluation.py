@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from rlkit.common.errors import InputError
+from rlkit.config.specs import SamplingSpec
 from rlkit.rollouts.episodes import CustomEpisodes
 from rlkit.rollouts.group_metrics import is_right, moments_of
 from rlkit.rollouts.log import RolloutLog, Transcript
@@ -30,26 +31,28 @@ class Evaluation:
         )
 
 
-def evaluate_prompts(source: GroupSource, dataset: Iterable[dict[str, Any]], samples: int) -> Evaluation:
+def evaluate_prompts(
+    source: GroupSource, dataset: Iterable[dict[str, Any]], samples: int, sampling: SamplingSpec
+) -> Evaluation:
     """Draw `samples` seeded completions for each prompt, and a greedy one where answers are checked."""
-    args, checker = source.args, source.rewards.checker
+    world, checker = source.world, source.rewards.checker
     prompts = [Prompt(index, index, example) for index, example in enumerate(dataset)]
     if not prompts:
         raise InputError("The held-out data set is empty. Add prompts, or leave it out.")
     # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
     with_greedy = checker and not isinstance(source.episodes, CustomEpisodes)
     # Greedy answers come from the trainer's own weights, so they share no batch with a sampler that differs.
-    together = with_greedy and samples == 1 and not (args.use_vllm or args.rollout_dtype)
+    together = with_greedy and samples == 1 and not (sampling.use_vllm or sampling.rollout_dtype)
 
     # Processes that run one vLLM engine together must draw alike, and all others must not.
-    with own_randomness(args.seed + args.process_index // args.vllm_tensor_parallel_size):
+    with own_randomness(source.spec.seed + world.index // sampling.vllm_tensor_parallel_size):
         if together:
             sampled, greedy = source.draw_together(prompts, range(1), GREEDY)
         else:
             sampled = source.draw(prompts, samples)
             greedy = source.draw_together(prompts, GREEDY)[0] if with_greedy else []
 
-    log, answers = RolloutLog(args, text_groups=0), RolloutLog(args, text_groups=EXAMPLES)
+    log, answers = RolloutLog(world, text_groups=0), RolloutLog(world, text_groups=EXAMPLES)
     log.add(sampled)
     answers.add(greedy or sampled)
     metrics = {"n": len(prompts), **log.metrics(), **source.logged_means()}

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlkit.common.errors import RewardError
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import FilterSpec
 from rlkit.objective.moments import Moments
 from rlkit.objective.reward_terms import repeated_share
 from rlkit.rollouts.filter import is_flat
@@ -68,12 +68,12 @@ def describe_tokens(completions: Sequence[np.ndarray]) -> dict[str, float]:
     }
 
 
-def describe_groups(groups: Sequence[Group], args: GRPOConfig, checker: str | None) -> dict[str, float]:
+def describe_groups(groups: Sequence[Group], spec: FilterSpec, checker: str | None) -> dict[str, float]:
     """The share of flat groups. One is all right if the reward that judges it is 1 or more for every member."""
-    if args.num_generations == 1:
+    if spec.num_generations == 1:
         return {}
-    flat = [group for group in groups if is_flat(group, args)]
-    scores = [_judged(group, args.zero_variance_reward or checker) for group in flat]
+    flat = [group for group in groups if is_flat(group, spec)]
+    scores = [_judged(group, spec.zero_variance_reward or checker) for group in flat]
     return {
         "frac_reward_zero_std": len(flat) / len(groups),
         "groups/all_right": sum(is_right(moments.lowest) == 1 for moments in scores) / len(groups),
@@ -81,20 +81,20 @@ def describe_groups(groups: Sequence[Group], args: GRPOConfig, checker: str | No
     }
 
 
-def solved_prompts(groups: Sequence[Group], args: GRPOConfig, checker: str | None) -> set[int]:
+def solved_prompts(groups: Sequence[Group], spec: FilterSpec, checker: str | None) -> set[int]:
     """The rows of the data that `skip_solved` passes over from now on."""
-    if not args.skip_solved:
+    if not spec.skip_solved:
         return set()
-    judge = args.success_reward or args.zero_variance_reward or checker
+    judge = spec.success_reward or spec.zero_variance_reward or checker
     scores = [_judged(group, judge) for group in groups]
-    if args.skip_solved <= 1 and (above := [m.highest for m in scores if m.highest > 1 + ROUNDING]):
+    if spec.skip_solved <= 1 and (above := [m.highest for m in scores if m.highest > 1 + ROUNDING]):
         raise RewardError(
-            f"`skip_solved: {args.skip_solved:g}` is meant for scores up to 1, and "
+            f"`skip_solved: {spec.skip_solved:g}` is meant for scores up to 1, and "
             f"{f'`{judge}`' if judge else 'the reward'} gave {max(above):g}, so unsolved prompts would be passed over. "
             "Set `skip_solved` to the mean score of a solved prompt, or to 0 to turn it off, or name a reward that "
             "runs from 0 to 1 in `success_reward`."
         )
-    least = args.skip_solved * (1 - ROUNDING)
+    least = spec.skip_solved * (1 - ROUNDING)
     return {group.prompt.index for group, moments in zip(groups, scores, strict=True) if moments.mean > least}
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.common.world import all_gather, exchange
-from rlkit.config.grpo import GRPOConfig
+from rlkit.common.world import World
 from rlkit.rewards.text import Text
 from rlkit.rollouts.group_metrics import describe_outcomes, describe_tokens
 from rlkit.rollouts.types import Group, Outcome, Prompt, Trajectory, Turn, outcomes_of
@@ -48,8 +47,8 @@ class RolloutLog:
     be a biased sample.
     """
 
-    def __init__(self, args: GRPOConfig, text_groups: float, measured_groups: int = sys.maxsize) -> None:
-        self.args, self.text_groups, self.measured_groups = args, text_groups, measured_groups
+    def __init__(self, world: World, text_groups: float, measured_groups: int = sys.maxsize) -> None:
+        self.world, self.text_groups, self.measured_groups = world, text_groups, measured_groups
         self.groups: list[Group] = []  # with their outcomes alone
         self.tokens = 0
         self._transcripts: list[Transcript] = []
@@ -75,7 +74,7 @@ class RolloutLog:
 
     def metrics(self) -> dict[str, float]:
         """Every process must call this."""
-        tokens = list(chain.from_iterable(all_gather(self._tokens)))
+        tokens = list(chain.from_iterable(self.world.all_gather(self._tokens)))
         return describe_outcomes(outcomes_of(self.measured)) | describe_tokens(tokens)
 
     def transcripts(self, trained: Sequence[Group] = (), advantages: Sequence[float] = ()) -> list[Transcript]:
@@ -83,8 +82,8 @@ class RolloutLog:
 
         Every process must call this, and only the main one gets any.
         """
-        parcels: list[list[Transcript]] = [self._transcripts, *[[]] * (self.args.world_size - 1)]
-        rows = {(row.prompt.position, row.member): row for sent in exchange(parcels, self.args.device) for row in sent}
+        parcels: list[list[Transcript]] = [self._transcripts, *[[]] * (self.world.size - 1)]
+        rows = {(row.prompt.position, row.member): row for sent in self.world.exchange(parcels) for row in sent}
         places = ((group.prompt.position, member) for group in trained for member in range(len(group.outcomes)))
         known = dict(zip(places, advantages, strict=True))
         return [replace(rows[place], advantage=known.get(place)) for place in sorted(rows)]

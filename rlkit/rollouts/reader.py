@@ -47,7 +47,7 @@ class _Part(NamedTuple):
 
 class TurnReader:
     def __init__(self, chat: ChatTokenizer, stop_ids: Sequence[int] = ()) -> None:
-        self.chat, self.stop_ids, words = chat, set(stop_ids), chat.tokenizer
+        self.chat, self.stop_ids, words = chat, stop_ids, chat.tokenizer
         added = words.added_tokens_decoder
         names = {token.content for token in added.values()}
         self._special = {id_: token.content for id_, token in added.items() if token.special}

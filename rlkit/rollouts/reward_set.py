@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlkit.common.errors import InputError, RewardError, counted, nearest
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import RewardSpec
 from rlkit.objective.reward_terms import weighted_sum
 from rlkit.rewards.registry import ANSWER_CHECKERS, reads_thinking
 from rlkit.rewards.reward_models import Ensemble, Placement, RewardModel, StepModel
@@ -32,40 +32,40 @@ def is_model(source: Any) -> bool:
     return isinstance(source, str | torch.nn.Module)
 
 
-def labels_for(args: GRPOConfig, models: int) -> list[str | None]:
-    labels = as_list(args.reward_model_label) or [None]
+def labels_for(spec: RewardSpec, models: int) -> list[str | None]:
+    labels = as_list(spec.reward_model_label) or [None]
     if len(labels) not in (1, models):
         raise InputError(f"`reward_model_label` names {len(labels)} labels for {models} reward models.")
     return labels * models if len(labels) == 1 else labels
 
 
 def check_rewards(
-    args: GRPOConfig, sources: Sequence[Any], step_sources: Sequence[Any], environments: Sequence[str] = ()
+    spec: RewardSpec, sources: Sequence[Any], step_sources: Sequence[Any], environments: Sequence[str] = ()
 ) -> None:
     """What can be known before any reward model loads. `environments` names those that give a reward."""
     models = sum(map(is_model, sources))
     if not sources and not step_sources and not environments:
         raise InputError("Nothing gives a reward. Set `reward_funcs`, a reward model, or `step_reward_funcs`.")
-    if args.reward_ensemble and models < 2:
+    if spec.reward_ensemble and models < 2:
         raise InputError(f"`reward_ensemble` combines two or more reward models, and there are {models}.")
-    outcomes = len(sources) - (models - 1 if args.reward_ensemble else 0)
+    outcomes = len(sources) - (models - 1 if spec.reward_ensemble else 0)
     for key, expected in (("reward_weights", outcomes), ("step_reward_weights", len(step_sources))):
-        checked_weights(key, getattr(args, key), expected)
-    if step_sources and args.advantage == "leave_one_out":
+        checked_weights(key, getattr(spec, key), expected)
+    if step_sources and spec.advantage == "leave_one_out":
         raise InputError("`step_reward_funcs` need `advantage` to be group, batch or gae, not leave_one_out.")
-    if args.reward_model_label and not models:
+    if spec.reward_model_label and not models:
         raise InputError("`reward_model_label` is set, and there is no reward model. Name one, or leave it out.")
-    if step_sources and not args.step_separator:
+    if step_sources and not spec.step_separator:
         raise InputError("`step_separator` is empty. Give the text between two steps, such as a line break.")
     names = list(_named([*(source for source in sources if not is_model(source)), *map(_Earned, environments)]))
     if not models:
-        check_named_rewards(args, names)
-    if args.skip_solved and not (args.zero_variance_reward or checker_among(names, args)):
+        check_named_rewards(spec, names)
+    if spec.skip_solved and not (spec.zero_variance_reward or checker_among(names, spec)):
         # An episode is played in one environment, so all of them together count as one reward.
-        weights = [*(args.reward_weights or [1.0] * outcomes), *([1.0] if environments else [])]
-        if len(weights) > 1 and args.skip_solved <= 1 < round(sum(weight for weight in weights if weight > 0), 6):
+        weights = [*(spec.reward_weights or [1.0] * outcomes), *([1.0] if environments else [])]
+        if len(weights) > 1 and spec.skip_solved <= 1 < round(sum(weight for weight in weights if weight > 0), 6):
             raise InputError(
-                f"`skip_solved: {args.skip_solved:g}` would read the sum of {len(weights)} rewards, which an unsolved "
+                f"`skip_solved: {spec.skip_solved:g}` would read the sum of {len(weights)} rewards, which an unsolved "
                 "prompt can reach. Name the one that says what is right in `success_reward`, or set `skip_solved: 0`."
             )
 
@@ -77,15 +77,15 @@ def checked_weights(key: str, weights: Any, count: int) -> torch.Tensor:
     return torch.as_tensor([1.0] * count if weights is None else weights, dtype=torch.float64, device="cpu")
 
 
-def check_named_rewards(args: GRPOConfig, names: list[str]) -> None:
+def check_named_rewards(spec: RewardSpec, names: list[str]) -> None:
     for key in ("zero_variance_reward", "success_reward"):
-        if (name := getattr(args, key)) not in (None, *names):
+        if (name := getattr(spec, key)) not in (None, *names):
             raise InputError(f"`{key}: {name}` is none of the rewards: {', '.join(names)}.{nearest(name, names)}")
 
 
-def checker_among(names: Iterable[str], args: GRPOConfig) -> str | None:
+def checker_among(names: Iterable[str], spec: RewardSpec) -> str | None:
     """The reward that says whether an answer is right, if there is one."""
-    return args.success_reward or next((name for name in names if name in ANSWER_CHECKERS), None)
+    return spec.success_reward or next((name for name in names if name in ANSWER_CHECKERS), None)
 
 
 def any_scored(groups: Sequence[Group]) -> bool:
@@ -119,48 +119,49 @@ class RewardSet:
 
     def __init__(
         self,
-        args: GRPOConfig,
+        spec: RewardSpec,
         sources: Sequence[Any],
         tokenizers: Sequence[Any],
         step_sources: Sequence[Any],
         environments: Sequence[str] = (),
     ) -> None:
-        check_rewards(args, sources, step_sources, environments)
+        check_rewards(spec, sources, step_sources, environments)
         if tokenizers and len(tokenizers) != len(sources):
             raise InputError(f"`reward_processing_classes` needs one entry for each of the {len(sources)} rewards.")
-        options = {"trust_remote_code": args.trust_remote_code, "dtype": torch.bfloat16 if args.bf16 else torch.float32}
-        placement = Placement(args.device, args.per_device_train_batch_size, options)
+        options = {"trust_remote_code": spec.trust_remote_code, "dtype": torch.bfloat16 if spec.bf16 else torch.float32}
+        placement = Placement(spec.device, spec.per_device_train_batch_size, options)
 
         funcs = list(sources)
         places = [place for place, source in enumerate(sources) if is_model(source)]
-        for place, label in zip(places, labels_for(args, len(places)), strict=True):
+        for place, label in zip(places, labels_for(spec, len(places)), strict=True):
             tokenizer = tokenizers[place] if tokenizers else None
-            funcs[place] = RewardModel(sources[place], tokenizer, placement, label, args.reward_model_output)
-        if args.reward_ensemble:
+            funcs[place] = RewardModel(sources[place], tokenizer, placement, label, spec.reward_model_output)
+        if spec.reward_ensemble:
             members = [funcs[place] for place in places]
-            funcs[places[0]] = Ensemble(members, args.reward_ensemble, args.reward_ensemble_std_coef)
+            funcs[places[0]] = Ensemble(members, spec.reward_ensemble, spec.reward_ensemble_std_coef)
             funcs = [func for place, func in enumerate(funcs) if place not in places[1:]]
-        steps = [StepModel(s, placement, args.step_separator) if is_model(s) else s for s in step_sources]
+        steps = [StepModel(s, placement, spec.step_separator) if is_model(s) else s for s in step_sources]
 
-        self.args, self.funcs = args, _named([*funcs, *map(_Earned, environments)])
+        self.funcs = _named([*funcs, *map(_Earned, environments)])
         self.step_funcs = _named(steps, list(self.funcs))
-        check_named_rewards(args, list(self.funcs))
-        self.set_weights(args.reward_weights)
-        self.step_weights = checked_weights("step_reward_weights", args.step_reward_weights, len(steps))
-        self.separator = args.step_separator
+        self.configure(spec, spec.reward_weights)
+        self.step_weights = checked_weights("step_reward_weights", spec.step_reward_weights, len(steps))
+        self.separator = spec.step_separator
         self._nan_rows = dict.fromkeys(self.funcs, 0)  # of the functions that have not given a number yet
         self.unscored_prompts: int | None = 0  # how many a run has drawn, until a reward scores one; then None
 
     @property
     def checker(self) -> str | None:
-        return checker_among(self.funcs, self.args)
+        return checker_among(self.funcs, self.spec)
 
     @property
     def named_weights(self) -> dict[str, float]:
         return dict(zip(self.funcs, self.weights.tolist(), strict=True))
 
-    def set_weights(self, weights: Any) -> None:
-        """Those of the environments' rewards come last, and are 1 if they are left out."""
+    def configure(self, spec: RewardSpec, weights: Any) -> None:
+        """Take on settings that may have changed. The environments' weights come last, and are 1 if left out."""
+        check_named_rewards(spec, list(self.funcs))
+        self.spec = spec
         earned = sum(isinstance(func, _Earned) for func in self.funcs.values())
         missing = 0 if weights is not None and len(weights) == len(self.funcs) else earned
         given = checked_weights("reward_weights", weights, len(self.funcs) - missing)

@@ -12,8 +12,8 @@ import torch
 
 from rlkit.common.errors import EnvironmentFailure, RewardError
 from rlkit.common.timer import Timer
-from rlkit.common.world import all_gather
-from rlkit.config.grpo import GRPOConfig
+from rlkit.common.world import World
+from rlkit.config.specs import DrawSpec
 from rlkit.objective.moments import Moments
 from rlkit.policy.token_choice import Key
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
@@ -31,14 +31,18 @@ Members = Sequence[int | None]  # places in a group, where None stands for the g
 class GroupSource:
     """Turns prompts into scored groups. Every process must make each call, with the same prompts."""
 
-    args: GRPOConfig
     episodes: Episodes
     rewards: RewardSet
-    tokenizer: ChatTokenizer
+    spec: DrawSpec
+    world: World
     trainer_state: Any = None  # which reward functions may ask for
     held_out: bool = False  # held-out prompts have random numbers of their own
     timer: Timer = field(default_factory=Timer)
     _logged: list[dict[str, list[float]]] = field(default_factory=list)  # one entry for each draw
+
+    @property
+    def tokenizer(self) -> ChatTokenizer:
+        return self.episodes.reader.chat
 
     def draw(self, prompts: Sequence[Prompt], size: int) -> list[Group]:
         """A group of `size` sampled episodes for each prompt."""
@@ -46,10 +50,12 @@ class GroupSource:
 
     def draw_together(self, prompts: Sequence[Prompt], *kinds: Members) -> list[list[Group]]:
         """Each kind of group for each prompt, from the same sampler calls. Rewards see each kind on its own."""
-        args, drawn = self.args, [list[Group]() for _ in kinds]
+        spec, drawn = self.spec, [list[Group]() for _ in kinds]
         self._logged.append(defaultdict(list))
         # Any machine that can sample a rollout can sample this many rows at once.
-        rows = max(args.generation_batch_size, self.held_out * args.per_device_eval_batch_size * args.world_size)
+        rows = max(
+            spec.generation_batch_size, spec.per_device_eval_batch_size * self.world.size if self.held_out else 0
+        )
         step = max(1, rows // sum(map(len, kinds)))
         for start in range(0, len(prompts), step):
             some = prompts[start : start + step]
@@ -72,12 +78,12 @@ class GroupSource:
     def _own_share(self, prompts: Sequence[Prompt], members: Members) -> list[tuple[Prompt, int | None]]:
         """Consecutive rows. Users' functions expect equally many on every process, so the last is repeated to fit."""
         total = len(prompts) * len(members)
-        size = math.ceil(total / self.args.world_size)
-        rows = (min(self.args.process_index * size + offset, total - 1) for offset in range(size))
+        size = math.ceil(total / self.world.size)
+        rows = (min(self.world.index * size + offset, total - 1) for offset in range(size))
         return [(prompts[row // len(members)], members[row % len(members)]) for row in rows]
 
     def _play(self, rows: Sequence[tuple[Prompt, int | None]], group_size: int) -> list[Trajectory]:
-        seed = self.args.seed
+        seed = self.spec.seed
         keys = [None if member is None else Key(seed, self.held_out, p.position, member) for p, member in rows]
         with self.timer.phase("sample"):
             return self.episodes.run([prompt for prompt, _ in rows], keys, group_size)
@@ -91,7 +97,7 @@ class GroupSource:
             columns | {"prompts": [prompt.text for prompt in prompts]},
             labels,
             self.trainer_state,
-            self.args.reward_warning_seconds,
+            self.spec.reward_warning_seconds,
         )
 
     def _grouped(
@@ -105,19 +111,19 @@ class GroupSource:
             failure = error
         own = [self._outcome(*pair) for pair in zip(trajectories, rewards, strict=False)]
         outcomes = []
-        for share, metrics, message in all_gather((own, dict(call.metrics), failure and str(failure))):
+        for share, metrics, message in self.world.all_gather((own, dict(call.metrics), failure and str(failure))):
             if message:  # a reward that fails on one process fails on all, so that none is left waiting
                 raise failure or RewardError(message)
             outcomes += share
             for name, values in metrics.items() if members != GREEDY else ():
                 self._logged[-1][name] += values
 
-        size, first, groups = len(members), self.args.process_index * len(trajectories), []
+        size, first, groups = len(members), self.world.index * len(trajectories), []
         for start, prompt in zip(range(0, len(prompts) * size, size), prompts, strict=True):
             held = {member: at for member in range(size) if 0 <= (at := start + member - first) < len(trajectories)}
             parts = ({member: values[at] for member, at in held.items()} for values in (trajectories, rewards))
             groups.append(Group(prompt, outcomes[start : start + size], *parts))  # type: ignore[arg-type]
-        compares = self.args.compares_rows or self.args.zero_variance != "keep"
+        compares = self.spec.compares_rows or self.spec.zero_variance != "keep"
         for group in groups if compares and trajectories[0].dialogue and not self.held_out else ():
             if len({outcome.prompt_digest for outcome in group.outcomes}) > 1:
                 raise EnvironmentFailure(
@@ -129,7 +135,7 @@ class GroupSource:
 
     def _outcome(self, trajectory: Trajectory, reward: Reward) -> Outcome:
         return Outcome(
-            process=self.args.process_index,
+            process=self.world.index,
             prompt_digest=digest(trajectory.prompt_ids),
             prompt_length=len(trajectory.prompt_ids),
             digest=digest(trajectory.tokens),

@@ -11,24 +11,24 @@ import torch
 from datasets import Dataset, IterableDataset
 
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import StreamSpec
 from rlkit.rollouts.types import Prompt
 
 
-def check_dataset(dataset: Any, args: GRPOConfig) -> None:
+def check_dataset(dataset: Any, spec: StreamSpec) -> None:
     if dataset is None:
         raise InputError("`train_dataset` is missing. Pass a data set with a `prompt` column.")
     if not isinstance(dataset, Dataset | IterableDataset):
         raise InputError(f"`train_dataset` must be a `datasets.Dataset`, and is a {type(dataset).__name__}.")
     if isinstance(dataset, IterableDataset):
-        if args.skip_solved:
+        if spec.skip_solved:
             raise InputError("`skip_solved` remembers prompts by their row, so it needs a data set with a length.")
-        if args.max_steps < 0:
+        if spec.max_steps < 0:
             raise InputError("An iterable `train_dataset` has no length. Set `max_steps`.")
-    elif len(dataset) < args.prompts_per_rollout:
+    elif len(dataset) < spec.prompts_per_rollout:
         raise InputError(
             f"There are too few prompts for one batch: {len(dataset)}, where a rollout takes "
-            f"{args.prompts_per_rollout}. Add prompts, or lower `per_device_train_batch_size`, "
+            f"{spec.prompts_per_rollout}. Add prompts, or lower `per_device_train_batch_size`, "
             "`gradient_accumulation_steps` or `steps_per_generation`."
         )
     columns = list(next(iter(dataset), {}))
@@ -46,8 +46,9 @@ def is_chat(dataset: Dataset | IterableDataset) -> bool:
 class PromptStream:
     """`position` counts the prompts that have come up. Those in `solved`, by their row, are passed over."""
 
-    def __init__(self, dataset: Dataset | IterableDataset, shuffle: bool, seed: int) -> None:
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
+    def __init__(self, dataset: Dataset | IterableDataset, spec: StreamSpec) -> None:
+        self.dataset, self.shuffle = dataset, spec.shuffle_dataset
+        self.seed = spec.seed if spec.data_seed is None else spec.data_seed
         self.epoch_size = None if isinstance(dataset, IterableDataset) else len(dataset)
         self.position = self.drawn = 0
         self.solved: set[int] = set()
@@ -71,26 +72,26 @@ class PromptStream:
         if prompts:
             self.position, self.drawn = prompts[0].position, self.drawn - len(prompts)
 
-    def left(self, args: GRPOConfig) -> float:
+    def left(self, spec: StreamSpec) -> float:
         """Refill and `skip_solved` use prompts up early, and a run that counts in epochs must not go past its last.
 
         The count stops at the most that one rollout can draw.
         """
-        if self.epoch_size is None or (args.max_steps > 0 and len(self.solved) < self.epoch_size):
+        if self.epoch_size is None or (spec.max_steps > 0 and len(self.solved) < self.epoch_size):
             return math.inf
-        ahead = math.ceil(args.num_train_epochs) * self.epoch_size - self.position
+        ahead = math.ceil(spec.num_train_epochs) * self.epoch_size - self.position
         if not self.solved or len(self.solved) == self.epoch_size:
             return 0 if self.solved else ahead
         self._source, peek = tee(self._from_here())
         unsolved = (index for index, _ in islice(peek, max(0, ahead)) if index not in self.solved)
-        return sum(1 for _ in islice(unsolved, args.prompts_per_rollout * (args.max_refill_rounds + 1)))
+        return sum(1 for _ in islice(unsolved, spec.prompts_per_rollout * (spec.max_refill_rounds + 1)))
 
-    def is_used_up(self, args: GRPOConfig) -> bool:
+    def is_used_up(self, spec: StreamSpec) -> bool:
         """Whether the run must end before transformers' count of steps does."""
-        if self.epoch_size is None or (args.zero_variance != "refill" and not self.solved):
+        if self.epoch_size is None or (spec.zero_variance != "refill" and not self.solved):
             return False
-        past_the_end = args.max_steps < 0 and self.position >= args.num_train_epochs * self.epoch_size
-        return past_the_end or min(self.left(args), self.epoch_size - len(self.solved)) < args.prompts_per_rollout
+        past_the_end = spec.max_steps < 0 and self.position >= spec.num_train_epochs * self.epoch_size
+        return past_the_end or min(self.left(spec), self.epoch_size - len(self.solved)) < spec.prompts_per_rollout
 
     def state(self) -> dict[str, Any]:
         return {"position": self.position, "drawn": self.drawn, "solved": sorted(self.solved)}

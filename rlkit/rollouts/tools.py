@@ -14,7 +14,7 @@ from transformers.utils import get_json_schema
 from rlkit.common.errors import EnvironmentFailure
 from rlkit.common.secrets import masked
 from rlkit.common.terminal import excerpt
-from rlkit.common.world import all_gather
+from rlkit.common.world import World
 from rlkit.usercode.blame import users_error
 from rlkit.usercode.caller import FAILURES
 from rlkit.usercode.watchdog import CallTimeout
@@ -77,10 +77,10 @@ class ToolHealth:
     failures: dict[str, Counter[tuple[str, bool]]] = field(default_factory=lambda: defaultdict(Counter))
     batches: Counter[str] = field(default_factory=Counter)
 
-    def check(self, results: Sequence[ToolResult]) -> None:
+    def check(self, results: Sequence[ToolResult], world: World) -> None:
         """Takes this process's results of one batch of episodes. Every process must call this."""
         own = Counter((r.name, r.error, r.timed_out) for r in results if not r.malformed)
-        outcomes = sum(all_gather(own), Counter[tuple[str, str | None, bool]]())
+        outcomes = sum(world.all_gather(own), Counter[tuple[str, str | None, bool]]())
         self.working |= {name for name, error, _ in outcomes if error is None}
         for (name, error, timed_out), count in outcomes.items():
             if error and name not in self.failures:

@@ -10,8 +10,8 @@ from transformers import set_seed
 
 from rlkit.common.errors import EnvironmentFailure, InputError
 from rlkit.common.secrets import masked
-from rlkit.common.world import all_gather
-from rlkit.config.grpo import GRPOConfig
+from rlkit.common.world import World
+from rlkit.config.specs import EpisodeSpec
 from rlkit.policy.token_choice import Key, Request, Sample
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.dialogue import Episode
@@ -34,10 +34,10 @@ def episode_seed(prompt: Prompt, run_seed: int | None) -> int:
 
 
 def begin_episodes(
-    prompts: Sequence[Prompt], environments: Environments, tokenizer: ChatTokenizer, args: GRPOConfig, held_out: bool
+    prompts: Sequence[Prompt], environments: Environments, tokenizer: ChatTokenizer, spec: EpisodeSpec, held_out: bool
 ) -> list[Episode]:
     """An episode for each prompt, with an environment of its own that has been reset."""
-    caller, episodes = Caller(args.max_concurrent_calls, args.call_timeout), []
+    caller, episodes = Caller(spec.max_concurrent_calls, spec.call_timeout), []
     for prompt in prompts:
         kind = environments.kind_for(prompt.example)
         row = replace(prompt, example={k: v for k, v in prompt.example.items() if k != "environment"})
@@ -47,7 +47,7 @@ def begin_episodes(
         episodes.append(Episode(row, kind, kind and environments.take(kind), tools, chat))
 
     def reset(episode: Episode) -> Job:
-        seed = episode_seed(episode.row, None if held_out else args.seed)
+        seed = episode_seed(episode.row, None if held_out else spec.seed)
         if episode.resets_alone:
             set_seed(seed)  # so that a `reset` which draws at random gives a group one problem
         yield from episode.reset(seed)
@@ -75,20 +75,21 @@ class TurnLoop:
     reader: TurnReader
     context: float  # the most tokens that the model takes
     environments: Environments
-    args: GRPOConfig
+    spec: EpisodeSpec
+    world: World
     held_out: bool
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
-        args, chat, episodes, failures = self.args, self.reader.chat, [], list[EnvironmentFailure]()
+        spec, chat, episodes, failures = self.spec, self.reader.chat, [], list[EnvironmentFailure]()
         with _noting(failures):
-            episodes = begin_episodes(prompts, self.environments, chat, args, self.held_out)
+            episodes = begin_episodes(prompts, self.environments, chat, spec, self.held_out)
             for episode in episodes:
                 with _noting(failures, f"In an episode of row {episode.row.index + 1}: "):
-                    check_room(episode.prompt_ids, args.max_completion_length, self.context, chat)
-        whole = [Request(e.prompt_ids, args.max_completion_length, key) for e, key in zip(episodes, keys, strict=False)]
+                    check_room(episode.prompt_ids, spec.max_completion_length, self.context, chat)
+        whole = [Request(e.prompt_ids, spec.max_completion_length, key) for e, key in zip(episodes, keys, strict=False)]
         going, seams = dict(enumerate(episodes)), Seams(chat, self.reader.stop_ids)
         with self.sampler.session([] if failures else whole):
-            while _anyone_goes_on(going, failures):
+            while _anyone_goes_on(going, failures, self.world):
                 requests = [self._request(episode, keys[number], number) for number, episode in going.items()]
                 samples = self.sampler.sample(requests)
                 with _noting(failures):
@@ -96,7 +97,7 @@ class TurnLoop:
         if failures:  # only now, since TRL's gathering of sharded weights does not survive an error
             raise failures[0]
         if self.environments.all_tools:
-            self.environments.health.check([result for episode in episodes for result in episode.results])
+            self.environments.health.check([result for episode in episodes for result in episode.results], self.world)
         for episode in episodes:
             # A call that was interrupted may have left its environment in any state.
             if episode.kind and not any(result.timed_out for result in episode.results):
@@ -104,18 +105,18 @@ class TurnLoop:
         return [episode.trajectory() for episode in episodes]
 
     def _request(self, episode: Episode, key: Key | None, number: int) -> Request:
-        budget = min(self.args.max_completion_length - len(episode.tokens), self.args.max_turn_length or math.inf)
+        budget = min(self.spec.max_completion_length - len(episode.tokens), self.spec.max_turn_length or math.inf)
         ids = np.concatenate([episode.prompt_ids, episode.tokens])
         return Request(ids, int(budget), key and key._replace(turn=len(episode.turns)), number)
 
     def _answer(self, going: dict[int, Episode], samples: Sequence[Sample], seams: Seams) -> dict[int, Episode]:
         """Add each episode's turn and the answer to it. Returns those that go on."""
-        args, caller = self.args, Caller(self.args.max_concurrent_calls, self.args.call_timeout)
+        spec, caller = self.spec, Caller(self.spec.max_concurrent_calls, self.spec.call_timeout)
         for episode, sample in zip(going.values(), samples, strict=True):
             history = episode.prompt if isinstance(episode.prompt, str) else [*episode.prompt, *episode.shown]
             before = np.concatenate([episode.prompt_ids, episode.tokens])
             episode.add_turn(sample, self.reader.read(history, before, sample.tokens, episode.chat.tools))
-            at_its_limit = episode.takes_text and len(sample.tokens) == args.max_turn_length
+            at_its_limit = episode.takes_text and len(sample.tokens) == spec.max_turn_length
             episode.stopped = at_its_limit or int(sample.tokens[-1]) in self.reader.stop_ids
         # A text environment rewards the last turn too. TRL makes no calls after the last round.
         caller.run(e.respond() for e in going.values() if e.takes_text or len(e.turns) < self._most_turns(e))
@@ -125,15 +126,15 @@ class TurnLoop:
             if episode.answer and len(episode.turns) < self._most_turns(episode):
                 ids = _answer_ids(episode, seams)
                 episode.stopped = False
-                if len(episode.tokens) + len(ids) < args.max_completion_length:
+                if len(episode.tokens) + len(ids) < spec.max_completion_length:
                     episode.add_answer(ids)
                     continuing[number] = episode
         caller.run(episode.finish() for number, episode in going.items() if number not in continuing)
         return continuing
 
     def _most_turns(self, episode: Episode) -> float:
-        rounds = None if episode.takes_text else self.args.max_tool_calling_iterations
-        return min(self.args.max_turns or math.inf, math.inf if rounds is None else rounds + 1)
+        rounds = None if episode.takes_text else self.spec.max_tool_calling_iterations
+        return min(self.spec.max_turns or math.inf, math.inf if rounds is None else rounds + 1)
 
 
 def _answer_ids(episode: Episode, seams: Seams) -> list[int]:
@@ -156,8 +157,8 @@ def _noting(failures: list[EnvironmentFailure], where: str = "") -> Iterator[Non
         failures[-1].__cause__ = error
 
 
-def _anyone_goes_on(going: dict[int, Episode], failures: list[EnvironmentFailure]) -> bool:
+def _anyone_goes_on(going: dict[int, Episode], failures: list[EnvironmentFailure], world: World) -> bool:
     """A failure on any process is added to the `failures` of all."""
-    states = all_gather((bool(going), str(failures[0]) if failures else None))
+    states = world.all_gather((bool(going), str(failures[0]) if failures else None))
     failures += [EnvironmentFailure(message) for _, message in states if message]
     return not failures and any(going for going, _ in states)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.common.world import all_gather
 from rlkit.policy.token_choice import Request, Sample
 from rlkit.rollouts.randomness import own_randomness
 from rlkit.rollouts.samplers import SAMPLING_KEYS, PolicySampler
@@ -48,36 +47,37 @@ class VLLMWeights:
 
 @dataclass(frozen=True)
 class VLLMSampler:
-    """vLLM draws its own random numbers, and keeps its own cache of prefixes. Greedy rows go to `policy`."""
+    """vLLM draws its own random numbers, and keeps its own cache of prefixes. Greedy rows go to `own`."""
 
     weights: VLLMWeights
-    policy: PolicySampler
+    own: PolicySampler
 
     def session(self, episodes: Sequence[Request]) -> AbstractContextManager[None]:
         return nullcontext()
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
         # The processes make one call together, so they must agree on its settings.
-        own = [(digest(np.asarray(request.ids, np.int32)), request.budget, request.key) for request in requests]
-        everyones = list(chain.from_iterable(all_gather(own)))
+        world, spec = self.own.policy.world, self.own.spec
+        mine = [(digest(np.asarray(request.ids, np.int32)), request.budget, request.key) for request in requests]
+        everyones = list(chain.from_iterable(world.all_gather(mine)))
         if not everyones:
             return []
         prompts, budgets, keys = zip(*everyones, strict=True)
         if None in keys:
-            return self.policy.sample(requests)
+            return self.own.sample(requests)
 
         self.weights.sync()
-        args, generation = self.policy.args, self.weights.generation
+        generation = self.weights.generation
         for key in SAMPLING_KEYS:
-            setattr(generation, key, getattr(args, key))
+            setattr(generation, key, getattr(spec, key))
         generation.max_completion_length = max(budgets)
-        generation.generation_kwargs["stop_token_ids"] = list(self.policy.stop_ids)
+        generation.generation_kwargs["stop_token_ids"] = list(self.own.stop_ids)
         # A server reads only every n-th prompt, and samples it n times.
         copies = math.gcd(*(len(list(run)) for _, run in groupby(prompts)))
         ids = [np.asarray(request.ids).tolist() for request in requests]
         # A colocated engine draws from the global generators. A `seed` in TRL's one set of sampling parameters would
         # give all of a group the same completion. Processes that run one engine together must draw alike.
-        engine = args.process_index // args.vllm_tensor_parallel_size
+        engine = world.index // spec.vllm_tensor_parallel_size
         with own_randomness(int(keys[0].generator().integers(2**31)) + engine):
             _, completions, logps, *_ = generation.generate(prompts=ids, images=None, num_generations=copies)
         return [

@@ -11,8 +11,8 @@ from rlkit.common.errors import InputError
 from rlkit.config.ppo import PPOConfig
 from rlkit.policy.adapters import base_of
 from rlkit.policy.modes import clone
+from rlkit.policy.policy import suited_to
 from rlkit.policy.scorer import allow_custom_forward
-from rlkit.policy.start import choose_scorer
 from rlkit.rollouts.reward_set import as_list
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.trainers.overrides import Assignments
@@ -20,7 +20,7 @@ from rlkit.update import critic_engines
 from rlkit.update.critic import build_critic
 from rlkit.update.guards import check_loss, zero_loss
 from rlkit.update.micro_batches import MicroBatch
-from rlkit.update.passes import Models
+from rlkit.update.passes import Passes
 
 
 class PPOTrainer(GRPOTrainer):
@@ -51,14 +51,16 @@ class PPOTrainer(GRPOTrainer):
             value_model = clone(value_model)  # the reward model must stay frozen
         super().__init__(model, rewards, args, *others, **named)
 
-        self.value_model = build_critic(value_model, self.model, self.args)
+        spec = self.pipeline.specs.model
+        self.value_model = build_critic(value_model, self.model, spec)
         if not any(hasattr(module, "_hf_hook") for module in self.value_model.modules()):  # placed by a `device_map`
             self.value_model.to(self.args.device)
-        backbone = base_of(self.value_model)
-        allow_custom_forward(backbone)
-        if self._start.adapter:
-            self.check_start()  # again, since the critic shares the policy's frozen weights
-        self.scorer = choose_scorer(self.value_model, self.args, "critic", self.scorer)  # they share their batches
+        allow_custom_forward(base_of(self.value_model))
+        if self._start.given is not None:  # again, since under an adapter the critic shares the frozen weights
+            self.policy.check_start(self._start.given, spec)
+        # The two share their batches, so both take only the shortcuts that both can.
+        self.policy = replace(self.policy, scorer=suited_to(self.value_model, "critic", self.policy.scorer, spec))
+        self._refresh_pipeline()
         self._own_optimizer = self.optimizer  # None unless the user passed one
         self._assignments = Assignments(self)  # now with `value_model`
         self._engine: critic_engines.Replicated | critic_engines.Sharded | None = None
@@ -68,7 +70,7 @@ class PPOTrainer(GRPOTrainer):
         """Made on first use, when the policy's optimizer exists and DeepSpeed's settings are complete."""
         if self._engine is None:
             kind = critic_engines.Sharded if self.is_deepspeed_enabled else critic_engines.Replicated
-            self._engine = kind(self.value_model, self._value_optimizer(), self.accelerator, self.args.max_grad_norm)
+            self._engine = kind(self.value_model, self._value_optimizer(), self.policy, self.args.max_grad_norm)
         return self._engine
 
     def _value_optimizer(self) -> torch.optim.Optimizer:
@@ -105,9 +107,8 @@ class PPOTrainer(GRPOTrainer):
     def trained_models(self) -> list[nn.Module]:
         return [self.model, self.value_model]
 
-    def models(self) -> Models:
-        critic = self.critic.model if self.is_deepspeed_enabled else self.value_model
-        return replace(super().models(), critic=critic)
+    def passes(self) -> Passes:
+        return self.pipeline.passes(self.critic.model if self.is_deepspeed_enabled else self.value_model)
 
     def learn_from(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         for group in self.critic.optimizer.param_groups:
@@ -121,8 +122,8 @@ class PPOTrainer(GRPOTrainer):
 
     def _critic_loss(self, batch: MicroBatch) -> Tensor:
         with self.accelerator.autocast():
-            values = self.scorer.values(self.critic.model, batch.packed)
-        return self.objective(self.beta).critic_loss(batch, values, self.token_metrics)
+            values = self.policy.scorer.values(self.critic.model, batch.packed)
+        return self.pipeline.objective(self.beta).critic_loss(batch, values, self.token_metrics)
 
     def save_progress(self, folder: Path) -> None:
         super().save_progress(folder)

@@ -15,9 +15,9 @@ from trl.trainer.utils import redact_secrets
 
 from rlkit.common.secrets import conceal, masked, reveal
 from rlkit.common.terminal import printable
-from rlkit.common.world import all_gather
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import keeps_masters
+from rlkit.policy.policy import Policy
 from rlkit.policy.precision import seeding_masters
 from rlkit.policy.start import Start
 from rlkit.rollouts.log import Transcript
@@ -54,6 +54,7 @@ class TRLBase(Saving, _BelowTRL, ABC):
     """TRL's trainer, with its hooks opened up for `GRPOTrainer`."""
 
     args: GRPOConfig
+    policy: Policy
     control: transformers.TrainerControl
     _metrics: dict[str, dict[str, list[float]]]
     _pending_logs: dict[str, Any] | None = None
@@ -153,7 +154,7 @@ class TRLBase(Saving, _BelowTRL, ABC):
 
     def pending_logs(self) -> dict[str, Any]:
         """What has been measured since the last log. Every process must call this."""
-        losses = all_gather(float(self._tr_loss))
+        losses = self.policy.world.all_gather(float(self._tr_loss))
         metrics = {name: list(map(float, values)) for name, values in self._metrics["train"].items()}
         return {"metrics": metrics, "loss": sum(losses) / len(losses), "since": self._globalstep_last_logged}
 

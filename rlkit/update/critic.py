@@ -16,10 +16,9 @@ from transformers import (
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlkit.common.errors import InputError
-from rlkit.config.grpo import GRPOConfig
-from rlkit.config.launch import keeps_masters, zero_stage
 from rlkit.policy.adapters import adapter_base, base_of
 from rlkit.policy.model_setup import keep_quantized_layers_trainable
+from rlkit.policy.model_spec import ModelSpec
 from rlkit.policy.modes import clone
 from rlkit.policy.precision import widen_trained
 from rlkit.policy.shards import gathered, is_sharded, unsharded_loading
@@ -39,16 +38,16 @@ def check_value_model(config: PreTrainedConfig, policy: PreTrainedConfig) -> Non
         raise InputError(f"`value_model` {config.name_or_path} has {config.num_labels} outputs, and needs one.")
 
 
-def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
+def build_critic(source: Any, policy: Any, spec: ModelSpec) -> nn.Module:
     """From `source`, a name or a model, or else from the policy. With a LoRA policy only an adapter and head train."""
     if source is None and is_sharded(policy):
-        critic = _load(policy.config.name_or_path, args, isinstance(policy, PeftModel))
+        critic = _load(policy.config.name_or_path, spec, isinstance(policy, PeftModel))
     elif source is None:
         # The frozen weights under a LoRA policy are shared, not copied, unless two engines are about to shard them.
-        twin = clone(policy, share_frozen=isinstance(policy, PeftModel) and zero_stage(args) < 3)
+        twin = clone(policy, share_frozen=isinstance(policy, PeftModel) and not spec.shards_weights)
         critic = _with_head((twin.unload() if isinstance(twin, PeftModel) else twin).base_model)
     else:
-        critic = _load(source, args, isinstance(policy, PeftModel)) if isinstance(source, str) else source
+        critic = _load(source, spec, isinstance(policy, PeftModel)) if isinstance(source, str) else source
         check_value_model(critic.config, policy.config)
     keep_quantized_layers_trainable(critic)
     head = getattr(base_of(critic), "score", None)
@@ -65,14 +64,14 @@ def build_critic(source: Any, policy: Any, args: GRPOConfig) -> nn.Module:
         already_split = source is None and not is_sharded(policy) and str(start).lower().startswith(SPLITTING)
         if already_split:
             config.init_lora_weights = True
-        critic = get_peft_model(critic, config, autocast_adapter_dtype=zero_stage(args) < 3)
+        critic = get_peft_model(critic, config, autocast_adapter_dtype=not spec.shards_weights)
         if already_split:
             config.init_lora_weights = start  # which loading the saved critic must do again
         if source is None:
             _copy_adapter(policy, critic)
     elif source is not None:
         critic.requires_grad_(True)
-    if not keeps_masters(args):
+    if not spec.keeps_masters:
         base_of(critic).score.float()  # which computes in float32 too
         widen_trained(critic)
     return critic
@@ -82,20 +81,20 @@ def _is_classifier(config: PreTrainedConfig) -> bool:
     return any("SequenceClassification" in kind for kind in config.architectures or [])
 
 
-def _load(name: str, args: GRPOConfig, under_adapter: bool) -> nn.Module:
+def _load(name: str, spec: ModelSpec, under_adapter: bool) -> nn.Module:
     if base := adapter_base(name):
-        return load_adapter(_load(base, args, under_adapter=True), name, is_trainable=True)
-    options = {key: value for key, value in args.load_options.items() if key != "revision"}
-    if not under_adapter and not keeps_masters(args):
+        return load_adapter(_load(base, spec, under_adapter=True), name, is_trainable=True)
+    options = {key: value for key, value in spec.load_options.items() if key != "revision"}
+    if not under_adapter and not spec.keeps_masters:
         options["dtype"] = "float32"
-    config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=options["trust_remote_code"])
     check_value_model(config, config)
     new = [] if _is_classifier(config) else ["score", "classifier"]
     critic = load_model(name, AutoModelForSequenceClassification.from_pretrained, new, num_labels=1, **options)
     if new and hasattr(critic, "score"):
         with gathered(critic.score, to_modify=True):
             nn.init.zeros_(critic.score.weight)
-    if hasattr(critic, "score") and not keeps_masters(args):
+    if hasattr(critic, "score") and not spec.keeps_masters:
         critic.score.float()  # before an adapter brings a head of its own
     return critic
 

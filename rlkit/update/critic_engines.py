@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 from torch import Tensor, nn
 
+from rlkit.policy.policy import Policy
 from rlkit.policy.precision import masters, record_float32, seeding_masters
 from rlkit.policy.shards import gathered
 from rlkit.update.guards import check_engine_stepped, guard_gradients
@@ -16,13 +16,12 @@ from rlkit.update.guards import check_engine_stepped, guard_gradients
 class Replicated:
     """Every process holds the whole critic, and they add up their gradients."""
 
-    def __init__(self, critic: nn.Module, optimizer: Any, accelerator: Accelerator, max_norm: float) -> None:
-        self.model, self.optimizer, self.accelerator, self.max_norm = critic, optimizer, accelerator, max_norm
+    def __init__(self, critic: nn.Module, optimizer: Any, policy: Policy, max_norm: float) -> None:
+        self.model, self.optimizer, self.world, self.max_norm = critic, optimizer, policy.world, max_norm
         self.trainable = {name: p for name, p in critic.named_parameters() if p.requires_grad}
         guard_gradients(optimizer, "critic")
-        if accelerator.num_processes > 1:
-            for parameter in self.trainable.values():
-                torch.distributed.broadcast(parameter.data, src=0)
+        for parameter in self.trainable.values():
+            self.world.copy_from_main(parameter.data)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """`loss` is this process's share of the step. After the step's last one, the optimizer steps."""
@@ -32,15 +31,14 @@ class Replicated:
         for parameter in self.trainable.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            if self.accelerator.num_processes > 1:
-                torch.distributed.all_reduce(parameter.grad)
+            self.world.add_up(parameter.grad)
         if self.max_norm > 0:
             nn.utils.clip_grad_norm_(self.trainable.values(), self.max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
     def save(self, folder: Path) -> None:
-        if self.accelerator.is_main_process:
+        if self.world.is_main:
             weights = {name: parameter.detach() for name, parameter in self.trainable.items()}
             torch.save({"weights": weights, "optimizer": self.optimizer.state_dict()}, folder / "critic_state.pt")
 
@@ -54,20 +52,20 @@ class Replicated:
 class Sharded:
     """The critic under the policy's ZeRO settings."""
 
-    def __init__(self, critic: nn.Module, optimizer: Any, accelerator: Accelerator, max_norm: float) -> None:
+    def __init__(self, critic: nn.Module, optimizer: Any, policy: Policy, max_norm: float) -> None:
         import deepspeed
 
-        config = deepcopy(accelerator.state.deepspeed_plugin.deepspeed_config)
+        config = deepcopy(policy.accelerator.state.deepspeed_plugin.deepspeed_config)
         config = {key: value for key, value in config.items() if key not in ("optimizer", "scheduler")}
         config.update(gradient_clipping=max_norm, zero_allow_untested_optimizer=True, zero_force_ds_cpu_optimizer=False)
-        self.accelerator, self.optimizer = accelerator, optimizer
+        self.world, self.optimizer = policy.world, optimizer
         guard_gradients(optimizer, "critic")
-        with seeding_masters(critic, accelerator.mixed_precision):
+        with seeding_masters(critic, policy.accelerator.mixed_precision):
             self.model, *_ = deepspeed.initialize(model=critic, optimizer=optimizer, config=config)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self.model.set_gradient_accumulation_boundary(last)
-        self.model.backward(loss * self.accelerator.num_processes, scale_wrt_gas=False)
+        self.model.backward(loss * self.world.size, scale_wrt_gas=False)
         if last:
             self.model.step()
             check_engine_stepped(self.model, "critic")

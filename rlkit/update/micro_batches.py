@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.common.world import exchange
-from rlkit.config.grpo import GRPOConfig
+from rlkit.common.world import World
+from rlkit.config.specs import BatchSpec
 from rlkit.objective.aggregation import token_weights
 from rlkit.policy.batch import PackedBatch, pack
 from rlkit.policy.transfer import upload
@@ -57,51 +57,53 @@ class MicroBatch:
         return dict(zip(tables, upload([*tables.values()], live.device), strict=True))
 
 
-def parts_of(rollout: Rollout, args: GRPOConfig) -> list[np.ndarray]:
-    """The rows of each optimizer step."""
-    return np.array_split(np.arange(len(rollout.lengths)), args.parts)
+@dataclass(frozen=True)
+class Batcher:
+    spec: BatchSpec
+    world: World
+    packed: bool  # whether the models take packed rows
 
+    def parts_of(self, rollout: Rollout) -> list[np.ndarray]:
+        """The rows of each optimizer step."""
+        return np.array_split(np.arange(len(rollout.lengths)), self.spec.parts)
 
-def row_weights(rollout: Rollout, part: int, args: GRPOConfig) -> dict[int, float]:
-    """What a live token of each row weighs. It is fixed over the whole step, so no batching can change the update."""
-    rows = parts_of(rollout, args)[part]
-    lengths, groups = torch.tensor(rollout.live_lengths[rows]), torch.tensor(rows // args.num_generations)
-    weights = token_weights(lengths, args.loss_aggregation, args.max_completion_length, groups)
-    return dict(zip(rows.tolist(), weights.tolist(), strict=True))
+    def row_weights(self, rollout: Rollout, part: int) -> dict[int, float]:
+        """What a live token of each row weighs. It is fixed over the whole step, so no batching changes the update."""
+        spec, rows = self.spec, self.parts_of(rollout)[part]
+        lengths, groups = torch.tensor(rollout.live_lengths[rows]), torch.tensor(rows // spec.num_generations)
+        weights = token_weights(lengths, spec.loss_aggregation, spec.max_completion_length, groups)
+        return dict(zip(rows.tolist(), weights.tolist(), strict=True))
 
+    def micro_batches(self, rollout: Rollout, part: int) -> Iterator[MicroBatch]:
+        """This process's share of one optimizer step. The rollout must have been through `distribute`."""
+        weights = self.row_weights(rollout, part)
+        for rows in rollout.plan[part]:
+            experiences = [rollout.own[row] for row in rows] or [FILLER]
+            prompts, completions = [e.prompt_ids for e in experiences], [e.tokens for e in experiences]
+            live = _table([e.live for e in experiences], max(map(len, completions)), np.False_)
+            batch = pack(prompts, completions, live, self.world.device, self.packed, self.spec.pad_to_multiple_of)
+            yield MicroBatch(rows, experiences, batch, [weights[row] for row in rows] or [0.0])
 
-def micro_batches(rollout: Rollout, part: int, args: GRPOConfig, packed: bool) -> Iterator[MicroBatch]:
-    """This process's share of one optimizer step, one at a time. The rollout must have been through `distribute`."""
-    weights = row_weights(rollout, part, args)
-    for rows in rollout.plan[part]:
-        experiences = [rollout.own[row] for row in rows] or [FILLER]
-        prompts, completions = [e.prompt_ids for e in experiences], [e.tokens for e in experiences]
-        live = _table([e.live for e in experiences], max(map(len, completions)), np.False_)
-        batch = pack(prompts, completions, live, args.device, packed, args.pad_to_multiple_of)
-        yield MicroBatch(rows, experiences, batch, [weights[row] for row in rows] or [0.0])
+    def distribute(self, rollout: Rollout) -> Rollout:
+        """Plan the micro-batches, and send each row to the process that computes it. Every process must call this.
 
-
-def distribute(rollout: Rollout, args: GRPOConfig, packed: bool) -> Rollout:
-    """Plan the micro-batches, and send each row to the process that computes it. Every process must call this.
-
-    The plan depends on the rows' sizes alone, so a second call moves nothing, and a resumed run plans alike.
-    """
-    holders, plan = rollout.holders.copy(), []
-    for rows in (rows[holders[rows] != NOBODY] for rows in parts_of(rollout, args)):
-        sizes = rollout.prompt_digests[rows], rollout.prompt_lengths[rows], rollout.lengths[rows]
-        shares = balance(*sizes, packed, args.per_device_train_batch_size, args.world_size)
-        for process, chunks in enumerate(shares):
-            holders[rows[[index for chunk in chunks for index in chunk]]] = process
-        plan.append([rows[chunk].tolist() for chunk in shares[args.process_index]])
-
-    own = {row: experience for row, experience in rollout.own.items() if holders[row] == args.process_index}
-    if (holders != rollout.holders).any():
-        parcels: list[dict[int, Experience]] = [{} for _ in range(args.world_size)]
-        for row in rollout.own.keys() - own.keys():
-            parcels[holders[row]][row] = rollout.own[row]
-        for parcel in exchange(parcels, args.device):
-            own |= parcel
-    return replace(rollout, holders=holders, own=own, plan=plan)
+        The plan depends on the rows' sizes alone, so a second call moves nothing, and a resumed run plans alike.
+        """
+        world, holders, plan = self.world, rollout.holders.copy(), []
+        for rows in (rows[holders[rows] != NOBODY] for rows in self.parts_of(rollout)):
+            sizes = rollout.prompt_digests[rows], rollout.prompt_lengths[rows], rollout.lengths[rows]
+            shares = balance(*sizes, self.packed, self.spec.per_device_train_batch_size, world.size)
+            for process, chunks in enumerate(shares):
+                holders[rows[[index for chunk in chunks for index in chunk]]] = process
+            plan.append([rows[chunk].tolist() for chunk in shares[world.index]])
+        own = {row: experience for row, experience in rollout.own.items() if holders[row] == world.index}
+        if (holders != rollout.holders).any():
+            parcels: list[dict[int, Experience]] = [{} for _ in range(world.size)]
+            for row in rollout.own.keys() - own.keys():
+                parcels[holders[row]][row] = rollout.own[row]
+            for parcel in world.exchange(parcels):
+                own |= parcel
+        return replace(rollout, holders=holders, own=own, plan=plan)
 
 
 def _table(arrays: Sequence[np.ndarray | None], width: int, fill: np.generic) -> np.ndarray:

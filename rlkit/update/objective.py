@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlkit.config.grpo import GRPOConfig
+from rlkit.common.world import World
+from rlkit.config.specs import AdvantageSpec, LossSpec, ShapingSpec
 from rlkit.objective.correction import sampler_correction
 from rlkit.objective.kl import k3, kl_loss
 from rlkit.objective.surrogates import RATIOS, Surrogate, stays_on_policy
@@ -23,65 +24,68 @@ from rlkit.usercode.methods import Method
 
 @dataclass(frozen=True)
 class Objective:
-    """The advantage, surrogate, KL term and averaging of `args`. It holds no model, so any of them can be tried."""
+    """The shaping, advantage, surrogate and KL term. It holds no model, so several can be tried on one policy."""
 
-    args: GRPOConfig
+    shaping: ShapingSpec
+    advantage: AdvantageSpec
+    loss: LossSpec
     beta: float  # which `kl_target` moves away from the config's
     weights: Mapping[str, float]  # of the outcome rewards, by name; empty with step rewards alone
+    world: World
 
     @property
     def passes(self) -> list[str]:
         """The fields of `Experience` that a forward pass must fill before the first update."""
-        args = self.args
-        old = args.updates_per_rollout > 1 or (self.beta and self.advantages_wait_for_passes)
-        needs = ("old", old), ("ref", self.beta or args.loss_reads("ref")), ("values", args.has_critic)
+        old = self.loss.updates_per_rollout > 1 or (self.beta and self.advantages_wait_for_passes)
+        needs = ("old", old), ("ref", self.beta or self.loss.reads("ref")), ("values", self.advantage.has_critic)
         return [name for name, needed in needs if needed]
 
     @property
     def advantages_wait_for_passes(self) -> bool:
         """Whether all rows need the passes, for their advantages or for the KL that steers `beta`."""
-        args = self.args
-        return bool(args.has_critic or args.kl_target or (self.beta and args.kl_placement == "reward"))
+        spec = self.advantage
+        return bool(spec.has_critic or spec.kl_target or (self.beta and spec.kl_placement == "reward"))
 
     @property
     def skips_zero_advantages(self) -> bool:
         """Whether a row of advantage 0 adds nothing to the gradient, and may be left out."""
-        args = self.args
-        other_terms = args.has_critic or args.entropy_coef or (self.beta and args.kl_placement == "loss")
-        return args.fast_path and not other_terms and not isinstance(args.surrogate, Method)
+        spec = self.loss
+        other_terms = self.advantage.has_critic or spec.entropy_coef or (self.beta and spec.kl_placement == "loss")
+        return spec.fast_path and not other_terms and not isinstance(spec.surrogate, Method)
 
     def with_advantages(self, rollout: Rollout, groups: Sequence[Group]) -> Rollout:
         """Every process must call this."""
         if not groups:
             return rollout
-        rewards = shaped_rewards(groups, self.args, self.weights)
-        return (against_the_group if self.args.compares_rows else over_time)(rollout, groups, rewards, self.args)
+        rewards = shaped_rewards(groups, self.shaping, self.weights, self.world)
+        credit = against_the_group if self.advantage.compares_rows else over_time
+        return credit(rollout, groups, rewards, self.advantage, self.world)
 
     def policy_loss(self, batch: MicroBatch, scores: Scores, metrics: TokenMetrics) -> Tensor:
         """The batch's share of the step's loss."""
-        args, live, counted, new = self.args, batch.packed.live, batch.counted, scores.logp
-        old = batch.take("old") if args.updates_per_rollout > 1 and batch.has("old") else new.detach()
+        spec, live, counted, new = self.loss, batch.packed.live, batch.counted, scores.logp
+        old = batch.take("old") if spec.updates_per_rollout > 1 and batch.has("old") else new.detach()
 
-        ratio = RATIOS[args.importance_sampling_level](new, old, live)
+        ratio = RATIOS[spec.importance_sampling_level](new, old, live)
         advantages, ref = batch.take("advantages"), batch.take("ref")
         sampled, sampler_weights = self._sampler(batch, old, metrics)
 
         offered = {"new": new, "old": old, "ratio": ratio, "advantages": advantages, "live": live, "ref": ref}
         offered |= {"entropy": scores.entropy, "sampler_weights": sampler_weights}
-        loss = token_loss(args, offered) if batch.rows else new  # a filler has weight 0, and is not the user's concern
+        loss = token_loss(spec, offered) if batch.rows else new  # a filler has weight 0, and is not the user's concern
         if isinstance(loss, Surrogate):
-            measure_clipping(metrics, loss, counted, args.surrogate)
+            measure_clipping(metrics, loss, counted, spec.surrogate)
             loss = loss.loss
-        if not args.loss_reads("sampler_weights"):
+        if not spec.reads("sampler_weights"):
             loss = loss * sampler_weights
-        if args.off_policy_mask_threshold is not None:
-            loss = loss * stays_on_policy(new, sampled, advantages, live, args.off_policy_mask_threshold)
+        if spec.off_policy_mask_threshold is not None:
+            loss = loss * stays_on_policy(new, sampled, advantages, live, spec.off_policy_mask_threshold)
         if batch.has("ref"):
             metrics.mean("kl", k3(new.detach() - ref), counted)
-            if args.kl_placement == "loss":
-                loss = loss + self.beta * kl_loss(new, old, ref, args.kl_estimator, args.use_bias_correction_kl)
-        if args.entropy_coef:
-            loss = loss - args.entropy_coef * scores.entropy
+            if spec.kl_placement == "loss":
+                loss = loss + self.beta * kl_loss(new, old, ref, spec.kl_estimator, spec.use_bias_correction_kl)
+        if spec.entropy_coef:
+            loss = loss - spec.entropy_coef * scores.entropy
 
         metrics.mean("entropy", scores.entropy, counted)
         metrics.mean("approx_kl", k3(old - new.detach()), counted)
@@ -90,20 +94,20 @@ class Objective:
 
     def _sampler(self, batch: MicroBatch, old: Tensor, metrics: TokenMetrics) -> tuple[Tensor, Tensor]:
         """The log-probs that the tokens were drawn with, and the weights that correct for them."""
-        args, live, ones = self.args, batch.packed.live, torch.ones_like(old)
+        spec, live, ones = self.loss, batch.packed.live, torch.ones_like(old)
         if not batch.has("sampler_logp"):
             return old, ones
         sampled = batch.take("sampler_logp")
-        bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-        correction = sampler_correction(old, sampled, live, args.vllm_importance_sampling_mode, *bounds)
+        bounds = spec.vllm_importance_sampling_clip_min, spec.vllm_importance_sampling_clip_max
+        correction = sampler_correction(old, sampled, live, spec.vllm_importance_sampling_mode, *bounds)
         measure_sampler(metrics, old - sampled, correction, batch.counted & ~sampled.isnan())
-        return sampled, correction.weights if args.vllm_importance_sampling_correction else ones
+        return sampled, correction.weights if spec.vllm_importance_sampling_correction else ones
 
     def critic_loss(self, batch: MicroBatch, values: Tensor, metrics: TokenMetrics) -> Tensor:
         returns = batch.take("returns")
         scored = batch.counted & ~returns.isnan()
-        loss, clipped = value_loss(values, batch.take("values"), returns.nan_to_num(), self.args.cliprange_value)
+        loss, clipped = value_loss(values, batch.take("values"), returns.nan_to_num(), self.loss.cliprange_value)
         metrics.mean("value/loss", loss, scored)
         metrics.mean("value/clip_ratio", clipped, scored)
         metrics.mean("value/mean", values, scored)
-        return self.args.vf_coef * (batch.weights * loss * scored).sum()
+        return self.loss.vf_coef * (batch.weights * loss * scored).sum()

@@ -9,34 +9,34 @@ from torch import Tensor
 
 from rlkit.common.errors import InputError, NonFiniteError, is_out_of_memory
 from rlkit.common.secrets import reveal
-from rlkit.config.grpo import GRPOConfig
+from rlkit.config.specs import AdvantageSpec, LossSpec
 from rlkit.objective.surrogates import Surrogate
 from rlkit.usercode.blame import users_error
-from rlkit.usercode.methods import SURROGATE_SETTINGS, Method, call_by_name, named_by
+from rlkit.usercode.methods import Method, call_by_name, named_by
 
 
-def own_advantages(args: GRPOConfig, offered: Mapping[str, Any]) -> Tensor:
+def own_advantages(spec: AdvantageSpec, offered: Mapping[str, Any]) -> Tensor:
     """(groups, members), with 0 for a row that is not scored."""
     scored = ~offered["rewards"].isnan()
-    result = _call("advantage", args.advantage, {**offered, **reveal(args.advantage_kwargs or {})})
-    return _checked("advantage", args.advantage, result, scored, "(groups, members)").detach().double()
+    result = _call("advantage", spec.advantage, {**offered, **reveal(spec.advantage_kwargs or {})})
+    return _checked("advantage", spec.advantage, result, scored, "(groups, members)").detach().double()
 
 
-def token_loss(args: GRPOConfig, offered: Mapping[str, Tensor]) -> Tensor | Surrogate:
+def token_loss(spec: LossSpec, offered: Mapping[str, Tensor]) -> Tensor | Surrogate:
     """(rows, tokens)."""
-    settings = {name: getattr(args, name) for name in SURROGATE_SETTINGS}
-    if not isinstance(args.surrogate, Method):
-        return call_by_name(args.surrogate_function, {**offered, **settings})
+    settings = spec.surrogate_settings
+    if not isinstance(spec.surrogate, Method):
+        return call_by_name(spec.surrogate_function, {**offered, **settings})
     inputs = {name: value.clone() for name, value in offered.items()}
-    for value in (inputs[name] for name in named_by(args.surrogate.function) if name in inputs):
-        if value.requires_grad and not args.fp16:  # there the loss scaler overflows on purpose
-            value.register_hook(partial(_checked_gradient, args.surrogate, offered["live"]))
-    result = _call("surrogate", args.surrogate, {**inputs, **settings, **reveal(args.surrogate_kwargs or {})})
+    for value in (inputs[name] for name in named_by(spec.surrogate.function) if name in inputs):
+        if value.requires_grad and not spec.fp16:  # there the loss scaler overflows on purpose
+            value.register_hook(partial(_checked_gradient, spec.surrogate, offered["live"]))
+    result = _call("surrogate", spec.surrogate, {**inputs, **settings, **reveal(spec.surrogate_kwargs or {})})
     loss = result.loss if isinstance(result, Surrogate) else result  # from a built-in one that it has called
-    loss = _checked("surrogate", args.surrogate, loss, offered["live"], "(rows, tokens)")
+    loss = _checked("surrogate", spec.surrogate, loss, offered["live"], "(rows, tokens)")
     if not loss.requires_grad:
         raise InputError(
-            f"`surrogate`: the loss of {args.surrogate} has no gradient. Compute it from `new`, `ratio` or `entropy`, "
+            f"`surrogate`: the loss of {spec.surrogate} has no gradient. Compute it from `new`, `ratio` or `entropy`, "
             "without `detach`."
         )
     return loss
@@ -73,6 +73,6 @@ def _checked(key: str, method: str, result: Any, counted: Tensor, dimensions: st
         )
     result = result.where(counted, torch.zeros((), dtype=result.dtype))
     if not result.isfinite().all():
-        hint = " An unscored reward is NaN: use `nanmean` and the like." * (key == "advantage")
+        hint = " An unscored reward is NaN: use `nanmean` and the like." if key == "advantage" else ""
         raise InputError(f"`{key}`: {method} returned a value that is not finite. Look for a 0/0 or a log of 0.{hint}")
     return result

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rlkit.common.world import World
 from rlkit.objective.moments import Moments
 from rlkit.objective.value import explained_variance
 from rlkit.rollouts.types import Group
-from rlkit.update.micro_batches import distribute
 from rlkit.update.objective import Objective
-from rlkit.update.passes import Models
+from rlkit.update.passes import Passes
 from rlkit.update.rollout import Experience, Rollout
 
 
@@ -25,21 +25,21 @@ class RolloutReport:
     completions: int  # the rows with a live token
 
 
-def prepare_rollout(groups: Sequence[Group], objective: Objective, models: Models) -> tuple[Rollout, RolloutReport]:
+def prepare_rollout(groups: Sequence[Group], objective: Objective, passes: Passes) -> tuple[Rollout, RolloutReport]:
     """Give the rows their log-probs, values and advantages, and deal them out. Every process must call this."""
-    args, packed = objective.args, models.scorer.packs
-    rollout = Rollout.of(groups, objective.beta, args.mask_truncated_completions)
+    world = objective.world
+    rollout = Rollout.of(groups, objective.beta, objective.advantage.mask_truncated_completions)
     # Where the advantages can come first they do, since a row of advantage 0 may then need no pass at all.
     first, later = (objective.passes, []) if objective.advantages_wait_for_passes else ([], objective.passes)
     if first:
-        rollout = models.run(distribute(rollout, args, packed), first, args)
+        rollout = passes.run(rollout, first)
     rollout = objective.with_advantages(rollout, groups)
-    means, teaches = np.array(rollout.gather(_advantage_summary, (0.0, False))).reshape(-1, 2).T
-    metrics = _metrics(rollout, first)
+    means, teaches = np.array(rollout.gather(_advantage_summary, (0.0, False), world)).reshape(-1, 2).T
+    metrics = _metrics(rollout, first, world)
     if objective.skips_zero_advantages:
         rollout = rollout.only(teaches > 0)
-    rollout = models.run(distribute(rollout, args, packed), later, args)
-    return rollout, RolloutReport(metrics | _metrics(rollout, later), means.tolist(), rollout.completions)
+    rollout = passes.run(rollout, later)
+    return rollout, RolloutReport(metrics | _metrics(rollout, later, world), means.tolist(), rollout.completions)
 
 
 def _advantage_summary(_: int, experience: Experience) -> tuple[float, bool]:
@@ -47,12 +47,12 @@ def _advantage_summary(_: int, experience: Experience) -> tuple[float, bool]:
     return float(experience.advantages.sum(dtype=np.float64) / experience.live.sum()), bool(experience.advantages.any())
 
 
-def _metrics(rollout: Rollout, passes: Sequence[str]) -> dict[str, float]:
+def _metrics(rollout: Rollout, passes: Sequence[str], world: World) -> dict[str, float]:
     metrics, completions = {}, rollout.completions
     if completions and "old" in passes and "ref" in passes:
-        metrics["kl/sequence"] = math.fsum(rollout.gather(_summed_kl, 0.0)) / completions
+        metrics["kl/sequence"] = math.fsum(rollout.gather(_summed_kl, 0.0, world)) / completions
     if completions and "values" in passes:
-        returns, errors = zip(*rollout.gather(_value_moments, (Moments(), Moments())), strict=True)
+        returns, errors = zip(*rollout.gather(_value_moments, (Moments(), Moments()), world), strict=True)
         metrics["value/explained_variance"] = explained_variance(Moments.pooled(returns), Moments.pooled(errors))
     return metrics
 

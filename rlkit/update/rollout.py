@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rlkit.common.world import all_gather
+from rlkit.common.world import World
 from rlkit.rollouts.types import Group, Outcome, Trajectory, digest, outcomes_of
 
 NOBODY = -1
@@ -102,8 +102,8 @@ class Rollout:
         own = {row: experience for row, experience in self.own.items() if wanted[row]}
         return replace(self, holders=np.where(wanted, self.holders, NOBODY), own=own)
 
-    def gather(self, measure: Callable[[int, Experience], T], missing: T) -> list[T]:
+    def gather(self, measure: Callable[[int, Experience], T], missing: T, world: World) -> list[T]:
         """A small value for every row, measured by the process that holds it. Every process must call this."""
         own = [(row, measure(row, experience)) for row, experience in self.own.items()]
-        known = dict(chain.from_iterable(all_gather(own)))
+        known = dict(chain.from_iterable(world.all_gather(own)))
         return [known.get(row, missing) for row in range(len(self.lengths))]

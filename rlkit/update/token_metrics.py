@@ -7,7 +7,7 @@ from itertools import chain, islice
 import torch
 from torch import Tensor
 
-from rlkit.common.world import all_gather
+from rlkit.common.world import World
 from rlkit.objective.correction import Correction
 from rlkit.objective.surrogates import Surrogate
 
@@ -46,12 +46,12 @@ class TokenMetrics:
         chosen = weights.detach().float().where(mask, 0)
         self._add(name, "effective_share", mask, chosen.sum(), chosen.square().sum())
 
-    def finish(self) -> dict[str, float]:
+    def finish(self, world: World) -> dict[str, float]:
         """The values over all processes. Every process must call this."""
         numbers = iter(torch.cat([entry for *_, entry in self._entries]).tolist() if self._entries else [])
         own = [(name, kind, list(islice(numbers, len(entry)))) for name, kind, entry in self._entries]
         merged: dict[tuple[str, str], list[list[float]]] = defaultdict(list)
-        for name, kind, entry in chain.from_iterable(all_gather(own)):
+        for name, kind, entry in chain.from_iterable(world.all_gather(own)):
             if entry[0]:
                 merged[name, kind].append(entry)
         return {name: REDUCTIONS[kind](*zip(*entries, strict=True)) for (name, kind), entries in merged.items()}

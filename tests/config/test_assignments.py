@@ -18,6 +18,7 @@ from rlkit.config.refusals import REFUSED
 from rlkit.jobs.inspector import inspector
 from rlkit.recipe.inputs import prepare
 from rlkit.recipe.recipe import load_recipe
+from rlkit.rollouts.types import Prompt
 from tests.kit.commands import write_recipe
 from tests.kit.models import relative_error, tiny, tokenizer, weights
 from tests.kit.scripted import BASE, Script, make_trainer, numbered, scripted_reward
@@ -188,7 +189,6 @@ def test_a_misspelt_name_is_refused_and_a_subclass_keeps_what_is_its_own():
 
 
 def test_the_doctor_takes_a_recipe_whose_settings_need_evaluation(tmp_path, tiny_llama):
-    """It turns evaluation off in a copy of the config, which its trainer then checks."""
     settings = {"eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
     recipe = write_recipe(tmp_path, tiny_llama, lr_scheduler_type="reduce_lr_on_plateau", **settings)
-    assert inspector(prepare(load_recipe(recipe))).args.eval_strategy == "no"
+    assert inspector(prepare(load_recipe(recipe))).source().draw([Prompt(0, 0, {"prompt": "1"})], 2)[0].outcomes

@@ -11,6 +11,7 @@ from rlkit.diagnostics.ratio import check_ratio
 from rlkit.jobs.inspector import inspector
 from rlkit.recipe.inputs import prepare
 from rlkit.recipe.recipe import load_recipe
+from rlkit.rollouts.stream import PromptStream
 from tests.kit.commands import rlkit, write_recipe
 from tests.kit.models import save_tiny, tiny, tokenizer, with_lora
 
@@ -120,10 +121,14 @@ def test_a_reward_that_is_always_nan_is_an_error_that_names_it(tmp_path, model, 
 
 
 def test_a_model_whose_rows_see_each_other(tmp_path, model):
-    trainer = inspector(prepare(load_recipe(write_recipe(tmp_path, model))), with_reference=True)
-    for each in (trainer.model, trainer.ref_model):
+    prepared = prepare(load_recipe(write_recipe(tmp_path, model)))
+    pipeline = inspector(prepared, with_reference=True)
+    for each in (pipeline.policy.model, pipeline.policy.reference):
         each.transformer.ln_f.register_forward_hook(lambda _, __, output: output + output.mean(dim=0))
-    assert "Cause: batch shape" in check_ratio(trainer, trainer.stream.take(4))[0].message
+    assert (
+        "Cause: batch shape"
+        in check_ratio(pipeline, PromptStream(prepared.prompts.train, pipeline.specs.stream).take(4))[0].message
+    )
 
 
 def test_a_model_that_stops_with_another_token(doctor, tmp_path):

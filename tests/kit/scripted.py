@@ -86,12 +86,12 @@ def make_trainer(folder, model, script=None, trainer_options=None, **settings):
 
 def first_groups(trainer):
     """What the trainer's first rollout would train on."""
-    source, args = trainer.group_source(), trainer.args
-    return collect(lambda count: source.draw(trainer.stream.take(count), args.num_generations), args).groups
+    source, spec = trainer.pipeline.source(), trainer.pipeline.specs.filter
+    return collect(lambda count: source.draw(trainer.stream.take(count), spec.num_generations), spec).groups
 
 
 def first_rollout(trainer):
-    return prepare_rollout(first_groups(trainer), trainer.objective(trainer.beta), trainer.models())[0]
+    return prepare_rollout(first_groups(trainer), trainer.pipeline.objective(trainer.beta), trainer.passes())[0]
 
 
 def logged(trainer, name):

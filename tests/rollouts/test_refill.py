@@ -2,6 +2,7 @@
 
 import random
 from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 from datasets import IterableDataset
@@ -74,7 +75,8 @@ def test_prompts_that_are_given_back_come_again_and_the_data_is_read_once():
             read.append(number)
             yield {"prompt": str(number)}
 
-    stream, rng, kept = PromptStream(IterableDataset.from_generator(rows), False, 0), random.Random(0), []
+    spec = SimpleNamespace(shuffle_dataset=False, seed=0, data_seed=None)
+    stream, rng, kept = PromptStream(IterableDataset.from_generator(rows), spec), random.Random(0), []
     for _ in range(50):
         prompts = stream.take(rng.randint(1, 8))
         needed = rng.randint(1, len(prompts))

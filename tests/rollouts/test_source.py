@@ -18,7 +18,7 @@ from tests.kit.scripted import Script, first_groups, logged, make_trainer, numbe
 
 def test_refill_frees_a_flat_groups_tokens_before_it_draws_again(tmp_path):
     trainer = make_trainer(tmp_path, tiny(), Script(flat=range(1, 12)), zero_variance="refill")
-    source, seen, alive = trainer.group_source(), {}, []
+    source, seen, alive = trainer.pipeline.source(), {}, []
 
     def draw(count):
         alive.append([position for position, tokens in seen.items() if tokens() is not None])
@@ -26,7 +26,7 @@ def test_refill_frees_a_flat_groups_tokens_before_it_draws_again(tmp_path):
         seen.update({group.prompt.position: weakref.ref(group.trajectories[0]) for group in groups})
         return groups
 
-    assert [group.prompt.position for group in collect(draw, trainer.args).groups] == [0, 12, 13, 14]
+    assert [group.prompt.position for group in collect(draw, trainer.pipeline.specs.filter).groups] == [0, 12, 13, 14]
     assert alive == [[], [0], [0], [0]]
 
 

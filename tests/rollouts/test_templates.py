@@ -9,6 +9,7 @@ import pytest
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id, supports_tool_calling
 
 import rlkit
+from rlkit.common.world import World
 from rlkit.policy.token_choice import Key
 from rlkit.rewards.text import text_of, without_thinking
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
@@ -58,7 +59,9 @@ class Template:
         recite(monkeypatch, self.words, turns)
         args = SimpleNamespace(**dict.fromkeys(LIMITS) | {"max_completion_length": 4000, "seed": 0} | settings)
         sampler = type("Reciting", (), {"sample": PolicySampler.sample, "session": lambda *_: nullcontext()})()
-        loop = TurnLoop(sampler, self.reader, np.inf, Environments.of(self.tools, environment), args, held_out=False)
+        loop = TurnLoop(
+            sampler, self.reader, np.inf, Environments.of(self.tools, environment), args, World(), held_out=False
+        )
         return loop.run([Prompt(0, 0, {"prompt": [self.question]})], [Key(0, False, 0, 0)], 1)[0]
 
     def added(self, ids):

@@ -8,9 +8,10 @@ import trl
 from transformers import GenerationConfig
 
 from rlkit.common.errors import InputError
+from rlkit.jobs.trainer_factory import build_trainer
 from rlkit.recipe.bundled import bundled
 from rlkit.recipe.chat_format import is_chat_model
-from rlkit.recipe.inputs import build_trainer, first_prompts, prepare
+from rlkit.recipe.inputs import first_prompts, prepare
 from rlkit.recipe.recipe import load_recipe
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from tests.kit.commands import rlkit, write_recipe

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from rlkit.common.errors import InputError
-from rlkit.recipe.inputs import build_trainer, first_prompts, prepare
+from rlkit.jobs.trainer_factory import build_trainer
+from rlkit.recipe.inputs import first_prompts, prepare
 from rlkit.recipe.recipe import load_recipe
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from tests.kit.commands import write_recipe

@@ -194,7 +194,7 @@ def test_all_copies_of_a_setting_follow_the_one_that_was_changed(tmp_path):
     for owner, value in ((trainer.args, 0.5), (trainer, 1.0), (trainer.generation_config, 0.7)):
         owner.temperature = value
         trainer.train()
-        assert [o.temperature for o in (trainer, trainer.args, trainer.generation_config, trainer.scorer)] == [
+        assert [o.temperature for o in (trainer, trainer.args, trainer.generation_config, trainer.policy.scorer)] == [
             value
         ] * 4
 

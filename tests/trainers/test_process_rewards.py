@@ -90,7 +90,7 @@ def test_over_time_a_steps_reward_lands_on_its_last_token(tmp_path, settings):
 
 def test_a_group_is_flat_only_if_its_steps_are_equal_too(tmp_path):
     def flatness(trainer):
-        return [is_flat(group, trainer.args) for group in first_groups(trainer)]
+        return [is_flat(group, trainer.pipeline.specs.filter) for group in first_groups(trainer)]
 
     assert flatness(trainer_on(tmp_path, [1, 1, 1])) == [False]
     assert flatness(trainer_on(tmp_path, [1, 1, 1], [ids(*"2\n2$"), ids(*"2$"), ids(*"x$")])) == [True]

@@ -53,7 +53,7 @@ def assert_trains_against(trainer, expected):
     first = copy.deepcopy(trainer.model)
     trainer.train()
     assert logged(trainer, "kl")[0] == 0 < logged(trainer, "kl")[-1]
-    with reference.using(trainer.reference) as model:
+    with trainer.policy.using_reference() as model:
         torch.testing.assert_close(logits(model), expected, atol=1e-4, rtol=0)
     looped = oracle.train(Spec(beta=0.5), Script(), first)[0]
     assert relative_error(weights(trainer.model), weights(looped), weights(first)) < TOLERANCE

@@ -48,7 +48,7 @@ def test_a_built_in_loss_goes_through_the_same_door(tmp_path):
 def test_only_the_passes_that_a_function_names_are_run(tmp_path):
     def passes(surrogate):
         trainer = make_trainer(tmp_path, tiny(), surrogate=surrogate)
-        return trainer.objective(0.0).passes, trainer.reference is not None
+        return trainer.pipeline.objective(0.0).passes, trainer.policy.reference is not None
 
     assert passes(lambda new, old, **_: new - old) == ([], False)
     assert passes(lambda new, ref: new - ref) == (["ref"], True)

@@ -1,0 +1,44 @@
+"""What a policy is asked to do, and what judges it: the user's rewards, tools and environments, checked and loaded."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+from rlkit.common.secrets import reveal
+from rlkit.config.specs import EpisodeSpec
+from rlkit.policy.adapters import base_of
+from rlkit.policy.policy import Policy
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
+from rlkit.rollouts.environments import Environments
+from rlkit.rollouts.reward_set import RewardSet, as_list
+from rlkit.rollouts.seams import Seams
+
+
+@dataclass(frozen=True)
+class Task:
+    rewards: RewardSet
+    environments: Environments | None = None
+    has_chat_prompts: bool = False
+
+    @property
+    def tools(self) -> list[Callable]:
+        return self.environments.all_tools if self.environments else []
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Environments are closed when the outermost such block ends."""
+        return self.environments.in_use() if self.environments else nullcontext()
+
+    def chat_tokenizer(self, policy: Policy, spec: EpisodeSpec) -> ChatTokenizer:
+        chat = ChatTokenizer(policy.processor, reveal(spec.chat_template_kwargs or {}))
+        return chat.for_tool_calls() if self.tools else chat
+
+    def stop_ids(self, policy: Policy, spec: EpisodeSpec) -> list[int]:
+        """The tokens that end a turn: the model's own, the chat template's, and the user's."""
+        chat = self.chat_tokenizer(policy, spec)
+        ids = [*as_list(base_of(policy.model).generation_config.eos_token_id), chat.tokenizer.eos_token_id]
+        ids += [get_chat_template_end_of_turn_token_id(policy.processor)] if self.has_chat_prompts else []
+        # A model that is not stopped after its calls goes on to make up their results.
+        ids += Seams(chat).end_of_calls if self.tools else []
+        return [id_ for id_ in dict.fromkeys([*ids, *(spec.stop_token_id or [])]) if id_ is not None]
