@@ -26,7 +26,7 @@ def trainer_with(folder, **settings):
 
 
 def test_a_second_turn_on_fewer_rows_with_what_is_left_of_their_budgets(tmp_path):
-    sampler = trainer_with(tmp_path).group_source().episodes.sampler
+    sampler = trainer_with(tmp_path).pipeline.sampler()
     first = sampler.sample([Request([5, 6], 3, Key(0, False, 0, member)) for member in range(4)])
     requests = [
         Request([5, 6, *first[row].tokens, 9], left, Key(0, False, 0, row, 1)) for row, left in ((1, 2), (3, 5))
@@ -79,7 +79,7 @@ def test_vllm_gets_each_prompt_once_and_new_weights_once_a_step(tmp_path, server
 
 
 def test_vllm_takes_uneven_requests_with_their_own_budgets(tmp_path, server):
-    sampler = trainer_with(tmp_path, use_vllm=True, vllm_mode="server").group_source().episodes.sampler
+    sampler = trainer_with(tmp_path, use_vllm=True, vllm_mode="server").pipeline.sampler()
     key = Key(0, False, 0, 0)
     samples = sampler.sample([Request(np.array([5]), 2, key), Request([5], 1, key), Request([6, 7], 4, key)])
     assert [sample.tokens.tolist() for sample in samples] == [[5, EOS], [5], [7, EOS]]
