@@ -32,7 +32,7 @@ def unmatched_names(model: PreTrainedModel, config: PeftConfig) -> dict[str, lis
     converted = deepcopy(config)
     convert_peft_config_for_transformers(converted, model, None)
     found = {}
-    for key in _PLACES:
+    for key in _PLACES[:3]:  # to exclude a layer that is not there does no harm
         given, known = getattr(converted if key == "target_modules" else config, key, None) or [], _names(model, key)
         if isinstance(given, str):
             lacking = [] if given.lower() == "all-linear" or any(re.fullmatch(given, n) for n in known) else [given]

@@ -19,7 +19,7 @@ from trl.data_utils import prepare_multimodal_messages
 from rlkit.common.errors import InputError
 from rlkit.data.table import without_nulls
 from rlkit.policy.batch import Ids
-from rlkit.rewards.text import Text
+from rlkit.rewards.text import Text, text_of
 
 Message = dict[str, Any]
 Tool = Callable | dict[str, Any]  # a function, or the JSON schema of one
@@ -62,14 +62,19 @@ class ChatTokenizer:
         return arrays
 
     def _check_shows_schemas(self, prompt: Text) -> None:
-        names = [tool_name(tool) for tool in self.tools if isinstance(tool, dict)]
-        text = self.render(prompt) if names and not isinstance(prompt, str) else str(prompt) if names else ""
-        for name in (name for name in names if name not in text and json.dumps(name) not in text):
-            cause = "is bare text" if isinstance(prompt, str) else "goes through a chat template that shows no tools"
-            raise InputError(
-                f"A row's `tools` has `{name}`, which the model would never see: its prompt {cause}. Use chat prompts "
-                "and a template with tools, describe the tools in the prompt, or give the column another name."
-            )
+        schemas = [tool.get("function", tool) for tool in self.tools if isinstance(tool, dict)]
+        if not schemas or (not isinstance(prompt, str) and self.render(prompt) != self.render(prompt, tools=None)):
+            return
+        text = text_of(prompt)  # which may describe the tools itself
+        for schema in schemas:
+            parts = (schema["name"], schema.get("description") or f'"{schema["name"]}"')
+            if not all(part in text or json.dumps(part)[1:-1] in text for part in parts):
+                cause = "is bare text" if isinstance(prompt, str) else "has a chat template that shows no tools"
+                raise InputError(
+                    f"A row's `tools` has `{schema['name']}`, which the model would never see: its prompt {cause}. "
+                    "Use chat prompts and a template with tools, put the schemas into the prompt, or give the column "
+                    "another name."
+                )
 
     def _encode_text(self, text: str) -> list[int]:
         if isinstance(self.processor, ProcessorMixin):  # whose first argument is images
@@ -120,6 +125,10 @@ class ChatTokenizer:
         ]
         return re.compile(f"(?={'|'.join(names) or '(?!)'}).", re.DOTALL)
 
+    def following_ids(self, text: str) -> list[int]:
+        """For text that goes on from other tokens. An empty mark keeps SentencePiece from putting a space in front."""
+        return self.ids(mark_control_tokens("", re.compile("^")) + text)
+
     def ids(self, text: str) -> list[int]:
         return encode_marked_chat(self.tokenizer, text)
 
@@ -132,13 +141,13 @@ def tool_name(tool: Tool) -> str:
 
 
 def schemas_in(cell: Any) -> list[dict[str, Any]]:
-    """A list of JSON schemas, or that list as JSON text. Anything else is an ordinary column, and gives none."""
-    if isinstance(cell, list):  # a `Dataset` gives each schema the parameters of all the others, as nulls
-        cell = without_nulls(cell)
-    elif isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError):
-            cell = json.loads(cell)
-    if not isinstance(cell, list):
-        return []
-    functions = [item.get("function", item) if isinstance(item, dict) else None for item in cell]
-    return cell if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
+    """One JSON schema or a list of them, also as JSON text. Anything else is an ordinary column, and gives none."""
+    cell = _parsed(without_nulls(cell))  # a `Dataset` gives each schema the parameters of all the others, as nulls
+    items = [*map(_parsed, cell)] if isinstance(cell, list) else [cell]
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
+    return items if all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions) else []
+
+
+def _parsed(value: Any) -> Any:
+    with suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) else value

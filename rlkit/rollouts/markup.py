@@ -1,5 +1,6 @@
 """How the families of models mark their thinking and their tool calls. The patterns match text with special tokens."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,12 +25,13 @@ class Channels(NamedTuple):
 
 
 _MESSAGE = r"(?:\A|<\|start\|>assistant)\s*"
+_HEADER = r"(?:[^<]|<\|constrain\|>)*"
 _BODY = r"(?:<\|message\|>|\Z)"  # a header may be cut off
 # By a token that only the family has.
 CHANNELS = {
     "<|channel>": Channels(r"<\|channel>(?:thought\n?)?", r"\n?<channel\|>", "(?!)"),  # Gemma 4
     "<|channel|>": Channels(  # gpt-oss, where `analysis` and `commentary` are both no answer
-        rf"(?:{_MESSAGE})?<\|channel\|>(?!final)[^<]*{_BODY}",
+        rf"(?:{_MESSAGE})?<\|channel\|>(?!final){_HEADER}{_BODY}",
         r"<\|end\|>",
         rf"<\|start\|>[^<]*|<\|(?:channel|constrain)\|>[^<]*{_BODY}?",
     ),
@@ -48,6 +50,7 @@ class CallFormat(NamedTuple):
     end: str
     field: dict[str, Any]  # the `tool_calls` field of a response template
     prepared: Callable[[str], str] = str
+    argument: str | None = None  # what each argument starts with. The parser would pass over one that is not closed
     is_plain_json: bool = False  # then it is a call only where there are tools, and may be an answer elsewhere
 
 
@@ -79,8 +82,10 @@ def _lfm2_unescaped(quote: str) -> CallFormat:
 
 
 def _olmo_as_list(call: str) -> str:
-    lines = call.removeprefix("<function_calls>").removesuffix("</function_calls>").strip().split("\n")
-    return f"<function_calls>[{','.join(lines)}]"
+    """It writes one call on each line."""
+    calls = call.removeprefix("<function_calls>").removesuffix("</function_calls>").strip()
+    string_or_gap = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|((?<=\))\s*\n)"""
+    return f"<function_calls>[{re.sub(string_or_gap, lambda found: ',' if found[1] else found[0], calls)}]"
 
 
 _TOOL_CALL = "<tool_call>", "</tool_call>"
@@ -99,6 +104,7 @@ CALL_FORMATS = {
             trl_formats.qwen3_5_template,
             content_args=_tagged(r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"),
         ),
+        argument="<parameter=",
     ),
     "GLM and Laguna": CallFormat(
         *_TOOL_CALL,
@@ -106,6 +112,7 @@ CALL_FORMATS = {
             trl_formats.glm4moe_template,
             content_args=_tagged(r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"),
         ),
+        argument="<arg_key>",
     ),
     "Gemma 4": CallFormat(
         r"<\|tool_call>",
@@ -113,12 +120,13 @@ CALL_FORMATS = {
         _trl_field(trl_formats.gemma4_template, open_pattern=r"<\|tool_call>call:(?P<name>[\w.-]+)"),
     ),
     "gpt-oss": CallFormat(  # the recipient stands before or after the channel
-        rf"{_MESSAGE}to=[^\s<]+\s*<\|channel\|>|(?:{_MESSAGE})?<\|channel\|>\w+ to=",
+        rf"{_MESSAGE}to={_HEADER}<\|(?:channel|message)\|>|(?:{_MESSAGE})?<\|channel\|>{_HEADER}?\bto=",
         r"<\|call\|>",
         _field(r"to=(?:functions\.)?(?P<name>[^\s<]+).*?<\|message\|>", r"<\|(?:call|end)\|>", "json", *_NAMED),
     ),
     "Llama 3": CallFormat(
-        r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters":',
+        r'<\|python_tag\|>|\{"name": "[^"]+", "parameters":'
+        r'|\A\s*\{(?=.*"name"\s*:)(?=.*"(?:parameters|arguments)"\s*:)',
         _UNTIL_THE_END,
         _field(r"(?=\{)", r"<\|eo[tm]_id\|>", "json", "{content.name}", "{content.parameters}"),
         is_plain_json=True,
@@ -138,6 +146,7 @@ CALL_FORMATS = {
                 value_parser_by={"group": "string", "parsers": {"false": {"name": "json"}}},
             ),
         ),
+        argument='parameter name="',
     ),
     "LFM2": CallFormat(*_LFM2, _python_calls(*_LFM2)),
     "LFM2.5, with bare single quotes": _lfm2_unescaped("'"),
@@ -160,6 +169,7 @@ CALL_FORMATS = {
             *_NAMED,
             content_args=_tagged('<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>'),
         ),
+        argument="<atem:parameter ",
     ),
     "Inkling": CallFormat(
         r"(?:\A|<\|message_model\|>)[^<]*<\|content_invoke_tool_json\|>",

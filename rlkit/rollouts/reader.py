@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers.utils.chat_parsing.token_ids import TokenIdDecoder, strip_markers
+from transformers.utils.chat_parsing.token_ids import MARKER, TokenIdDecoder, strip_markers
 from trl.chat_template_utils import add_response_schema, parse_response
 
 from rlkit.common.errors import InputError
+from rlkit.policy.batch import Ids
 from rlkit.rewards.text import Text, text_of
 from rlkit.rollouts.chat_tokenizer import TURN, ChatTokenizer, Message, Tool
 from rlkit.rollouts.markup import CALL_FORMATS, CHANNELS, TAGS, CallFormat
@@ -22,6 +23,7 @@ _NAMED = re.compile(
     r"""(?:[\w,] |[`'"(])<think>|<think>(?:[.,;:)`'"]| tags?\b|.*\n\W*(?:assistant|answer)\W*\Z)""",
     re.IGNORECASE | re.DOTALL,
 )
+_KINDS = {"call": "call", "opening": "<think>", "thinking": "thinking", "closing": "</think>", "lone": "</think>"}
 # Only a format that loses no white space and mistakes no escape reads this back.
 _SAMPLE_CALL = {"type": "function", "function": {"name": "sample", "arguments": {"text": "\ta\\b\n"}}}
 
@@ -55,11 +57,16 @@ class TurnReader:
         channels = [family for token, family in CHANNELS.items() if token in names]
 
         def spelled(tag: str) -> list[str]:
-            return [re.escape(name) for name, meaning in ({tag: tag} | self._tags).items() if meaning == tag]
+            """The plain tag counts also where the model has spelled it out, as it does for users' own rewards."""
+            return [tag, MARKER.join(tag), *(re.escape(name) for name, meaning in self._tags.items() if meaning == tag)]
 
-        self._opening = "|".join([*(family.thinking for family in channels), *spelled("<think>")])
-        self._closing_tag = "|".join(spelled("</think>"))
-        self._closing = "|".join([*(family.end_of_thinking for family in channels), self._closing_tag])
+        self._channel = "|".join(family.thinking for family in channels) or "(?!)"
+        self._channel_end = "|".join(family.end_of_thinking for family in channels) or "(?!)"
+        self._opening_tag, self._closing_tag = "|".join(spelled("<think>")), "|".join(spelled("</think>"))
+        self._opening, self._closing = (
+            f"{self._channel}|{self._opening_tag}",
+            f"{self._channel_end}|{self._closing_tag}",
+        )
         self._headers = re.compile("|".join(family.answer for family in channels) or "(?!)")
         # Thinking does not stay open across any other special token.
         marks = [id_ for id_, name in self._special.items() if re.escape(name) not in self._opening]
@@ -70,6 +77,7 @@ class TurnReader:
         # It keeps a control token that the model has spelled out letter by letter from acting as one.
         self._decoder = TokenIdDecoder(words) if words.is_fast else None
 
+        self._reply_start = self._since_last_mark(chat.ids(self._rendered([_asking(TURN)]).partition(TURN)[2]))
         self.call_format = self._find_call_format()
         own, self._fields = getattr(words, "response_template", None), _trl_fields(chat)
         self.has_parser = own is not None or getattr(words, "response_schema", None) is not None
@@ -77,14 +85,14 @@ class TurnReader:
         self._fields = own["fields"] if own else self._fields
 
     def read(self, prompt: Text, before: np.ndarray, tokens: np.ndarray, tools: Sequence[Tool] = ()) -> Reading:
-        """`prompt` is all that came before the turn, and `before` its ids."""
+        """`before` holds the ids that the turn follows. Of `prompt`, only its form and its last message count."""
         ids, opened = tokens.tolist(), self._opens(prompt, before)
         stopped = bool(ids) and ids[-1] in self.stop_ids
         unseen = [self._unseen[id_] for id_ in set(ids) & self._unseen.keys()]
         form = self.call_format if self.call_format and (tools or not self.call_format.is_plain_json) else None
         parts = self._split(self._decode(ids[:-1] if stopped and ids[-1] in self._unseen else ids), opened, form)
         if form and opened and [part.kind for part in parts] == ["thinking"]:
-            # The model did not open this thinking, so calls at its very end close it, as in TRL.
+            # The model did not open this thinking, so calls at its very end close it.
             inside = self._split(parts[0].text.rstrip(), False, form)
             if inside and inside[-1].kind == "call":
                 at = [part.kind for part in inside].index("call")
@@ -120,17 +128,19 @@ class TurnReader:
     def _split(self, text: str, opened: bool, form: CallFormat | None) -> list[_Part]:
         """From left to right, so that a call inside thinking is no call, and a tag inside a call is no tag."""
         call = rf"(?:{form.start}).*?(?:{form.end}|\Z)" if form else "(?!)"
-        thinking = rf"(?P<thinking>.*?)(?:(?P<closing>{self._closing})|\Z)"
-        pattern = rf"(?P<call>{call})|(?P<opening>{self._opening}){thinking}|(?P<lone>{self._closing_tag})"
-        text, parts, at = "<think>" + text if opened else text, list[_Part](), 0
+        opening = rf"(?P<opening>(?P<channel>{self._channel})|{self._opening_tag})"
+        closing = rf"(?P<closing>(?(channel)(?:{self._channel_end})|(?:{self._closing})))"
+        pattern = rf"(?P<call>{call})|{opening}(?P<thinking>.*?)(?:{closing}|\Z)|(?P<lone>{self._closing_tag})"
+        text, parts, at, thought = "<think>" + text if opened else text, list[_Part](), 0, 0
         for match in re.finditer(pattern, text, re.DOTALL):
             parts += [_Part("answer", text[at : match.start()])] if match.start() > at else []
-            if match["lone"]:  # it closes a block that something else has opened
-                parts = [part._replace(kind="thinking") if part.kind == "answer" else part for part in parts]
-            kinds = {"call": "call", "opening": "<think>", "thinking": "thinking", "closing": "</think>"}
-            parts += [_Part(kinds.get(name, "</think>"), got) for name, got in match.groupdict().items() if got]
-            at = match.end()
+            parts += [_Part(kind, match[group]) for group, kind in _KINDS.items() if match[group]]
+            # A lone closing tag ends a block that something else has opened, so all before it was thinking.
+            at, thought = match.end(), len(parts) if match["lone"] else thought
         parts += [_Part("answer", text[at:])] if at < len(text) else []
+        parts[:thought] = [
+            part._replace(kind="thinking") if part.kind == "answer" else part for part in parts[:thought]
+        ]
         return parts[1:] if opened else parts
 
     def _shown(self, part: _Part, unseen: list[str], spelling: dict[str, str]) -> str:
@@ -141,7 +151,8 @@ class TurnReader:
         if part.kind != "call":
             for name, replacement in (dict.fromkeys(unseen, "") | spelling).items():
                 text = text.replace(name, replacement)
-        return strip_markers(text)
+        # Inside a channel this tag is only text, and the built-in rewards must not take it for the channel's end.
+        return strip_markers(text).replace("</think>", "<\\/think>") if part.kind == "thinking" else strip_markers(text)
 
     def _message(self, thinking: str, answer: str, calls: list[Any], has_tags: bool) -> Message:
         """With the names and the white space that TRL's parser gives for this template."""
@@ -162,40 +173,46 @@ class TurnReader:
             for text in texts:
                 parsed = self.chat.tokenizer.parse_response(form.prepared(text), template, prefix="", tools=[*tools])
                 calls += strip_markers(parsed["tool_calls"])
-            for function in (call["function"] for call in calls):
+            functions = [call["function"] for call in calls]
+            for function in functions:
                 function["arguments"] = {} if function.get("arguments") is None else function["arguments"]
-            return calls if all(isinstance(call["function"]["name"], str) for call in calls) else []
+            lost = form.argument and "".join(texts).count(form.argument) != sum(len(f["arguments"]) for f in functions)
+            return [] if lost or not all(isinstance(function["name"], str) for function in functions) else calls
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return []
 
     def _opens(self, prompt: Text, ids: np.ndarray) -> bool:
         """Whether a template, a prefilled reply or a text prompt has left thinking open."""
-        seen = self._decode(ids[np.flatnonzero(np.isin(ids, self._turn_marks)).max(initial=-1) + 1 :].tolist())
-        seen = strip_markers(re.sub(self._closing, "</think>", re.sub(self._opening, "<think>", seen)))
-        # What a template or a prefilled reply adds comes after the last message of the others, which may name the tag.
-        asked = [] if isinstance(prompt, str) else [message for message in prompt if message["role"] != "assistant"]
-        added = seen.rpartition(text_of(asked[-1:]).strip()[-200:] or "\0")[2]
-        before, tag, after = added.rpartition("<think>")
+        before, tag, after = self._since_last_mark(ids).rpartition("<think>")
         if not tag or "</think>" in after:
             return False
         prefill = "" if isinstance(prompt, str) or prompt[-1]["role"] != "assistant" else text_of(prompt[-1:])
-        # Nothing, or only a prefilled reply, follows a tag that is certainly open.
-        return prefill.rstrip().endswith(after.strip()) or not _NAMED.search(before[-2:] + tag + after)
+        if prefill.rstrip().endswith(after.strip()):  # nothing, or only a prefilled reply, follows the tag
+            return True
+        in_a_message = not isinstance(prompt, str) and self._reply_start.strip() and self._reply_start in after
+        return not in_a_message and not _NAMED.search(before[-2:] + tag + after)
 
-    def _rendered_reply(self, reply: Message) -> str:
-        """Empty for a model with no chat template, or with one that refuses the reply."""
+    def _since_last_mark(self, ids: Ids) -> str:
+        """The text after the last token that ends any thinking, with `<think>` and `</think>` as the tags."""
+        start = np.flatnonzero(np.isin(ids, self._turn_marks)).max(initial=-1) + 1
+        text = self._decode(np.asarray(ids[start:]).tolist())
+        return strip_markers(re.sub(self._closing, "</think>", re.sub(self._opening, "<think>", text)))
+
+    def _rendered(self, messages: list[Message]) -> str:
+        """Empty for a model with no chat template, or with one that refuses the messages."""
         with suppress(InputError):
-            return self.chat.render([{"role": "user", "content": "?"}, reply], add_generation_prompt=False)
+            return self.chat.render(messages, add_generation_prompt=messages[-1]["role"] == "user")
         return ""
 
     def _after_a_reply(self) -> list[int]:
-        return self.chat.ids(self._rendered_reply({"role": "assistant", "content": TURN}).partition(TURN)[2])
+        return self.chat.ids(self._rendered([_asking("?"), {"role": "assistant", "content": TURN}]).partition(TURN)[2])
 
     def _find_call_format(self) -> CallFormat | None:
         function: Any = _SAMPLE_CALL["function"]
+        # DeepSeek's templates take the arguments only as JSON text.
         as_json = _SAMPLE_CALL | {"function": function | {"arguments": json.dumps(function["arguments"])}}
         replies = ({"role": "assistant", "content": "", "tool_calls": [call]} for call in (_SAMPLE_CALL, as_json))
-        text = next(filter(None, map(self._rendered_reply, replies)), "")  # DeepSeek's takes only the second
+        text = next(filter(None, (self._rendered([_asking("?"), reply]) for reply in replies)), "")
         text = text.rstrip().removesuffix(self.chat.tokenizer.eos_token or "")
         for form in CALL_FORMATS.values() if "sample" in text else ():
             # A system prompt may show a call too.
@@ -203,6 +220,10 @@ class TurnReader:
             if self._calls(calls[-1:], form, True, ()) == [_SAMPLE_CALL]:
                 return form
         return None
+
+
+def _asking(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 def _trl_fields(chat: ChatTokenizer) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class Seams:
 
     def after_text(self, observation: str) -> list[int]:
         """Without a chat template."""
-        return self.chat.ids(self.chat.as_text(observation))
+        return self.chat.following_ids(self.chat.as_text(observation))
 
     def after_reply(self, observation: str, last: int) -> list[int]:
         seam = self.chat.ids(self._after_reply(self.chat.as_text(observation)))

@@ -19,8 +19,9 @@ from rlkit.usercode.blame import users_error
 from rlkit.usercode.caller import FAILURES
 from rlkit.usercode.watchdog import CallTimeout
 
-# A tool that has never returned is broken once it has failed in this many batches of episodes, and in this many calls.
-BATCHES, EQUAL_FAILURES, ANY_FAILURES = 2, 8, 100
+# A tool that has never returned is broken once it has been tried in this many batches of episodes, and has raised or
+# timed out this often.
+BATCHES, MOST_ERRORS, MOST_TIMEOUTS = 2, 8, 100
 JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
 
 
@@ -95,8 +96,10 @@ class ToolHealth:
         failing = sorted({name for name, *_ in outcomes} - self.working)
         self.batches.update(failing)
         for name in (name for name in failing if self.batches[name] >= BATCHES):
-            [((error, timed_out), equal)], total = self.failures[name].most_common(1), self.failures[name].total()
-            if total >= ANY_FAILURES or (equal >= EQUAL_FAILURES and not timed_out):
+            failures = self.failures[name]
+            errors = sum(count for (_, timed_out), count in failures.items() if not timed_out)
+            if errors >= MOST_ERRORS or failures.total() - errors >= MOST_TIMEOUTS:
+                [((error, timed_out), _)], total = failures.most_common(1), failures.total()
                 advice = "raise `call_timeout`" if timed_out else "return the error as text if it is for the policy"
                 raise EnvironmentFailure(
                     f"The tool `{name}` has failed in all {total} well-formed calls so far, most often with {error}. "

@@ -113,8 +113,10 @@ class TurnLoop:
         """Add each episode's turn and the answer to it. Returns those that go on."""
         spec, caller = self.spec, Caller(self.spec.max_concurrent_calls, self.spec.call_timeout)
         for episode, sample in zip(going.values(), samples, strict=True):
-            history = episode.prompt if isinstance(episode.prompt, str) else [*episode.prompt, *episode.shown]
+            history = episode.prompt if isinstance(episode.prompt, str) else [*episode.prompt, *episode.shown[-1:]]
             before = np.concatenate([episode.prompt_ids, episode.tokens])
+            if episode.turns and isinstance(history, str):  # no template writes here, and an observation opens nothing
+                before = before[:0]
             episode.add_turn(sample, self.reader.read(history, before, sample.tokens, episode.chat.tools))
             at_its_limit = episode.takes_text and len(sample.tokens) == spec.max_turn_length
             episode.stopped = at_its_limit or int(sample.tokens[-1]) in self.reader.stop_ids

@@ -8,13 +8,11 @@ import inspect
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Thread, current_thread
 from typing import Any
 
-from rlkit.usercode.event_loop import SharedLoop, shared_loop
+from rlkit.usercode.event_loop import THREADS_OF_TASK, SharedLoop, shared_loop
 from rlkit.usercode.watchdog import TICK, CallTimeout, Watchdog, interrupt
 
 # One episode's work. It yields each call that it wants made, and is sent the result or thrown the error.
@@ -32,6 +30,13 @@ class _Waiting:
     pending: Awaitable
     seconds_left: float
     task: asyncio.Task | None = None
+    threads: list[Thread] = field(default_factory=list)
+
+    def end(self) -> None:
+        if self.task:
+            self.task.get_loop().call_soon_threadsafe(self.task.cancel)
+        for thread in filter(Thread.is_alive, self.threads):
+            interrupt(thread)
 
 
 class Caller:
@@ -48,19 +53,22 @@ class Caller:
         queue, waiting = deque(jobs), list[_Waiting]()
         if not queue:
             return
-        with self._watchdog.watching(), ExitStack() as stack:
-            while queue or waiting:
-                if queue and len(waiting) < self.limit:
-                    waiting += self._advance(queue.popleft(), (None, None))
-                    continue
-                if not self._loop:  # the watchdog's signals reach only this thread
+        with self._watchdog.watching():
+            try:
+                while queue or waiting:
+                    if queue and len(waiting) < self.limit:
+                        waiting += self._advance(queue.popleft(), (None, None))
+                        continue
                     self._loop = shared_loop()
-                    stack.callback(setattr, self, "_loop", None)
-                    stack.enter_context(self._loop.borrowed())
-                    stack.callback(self._cancel, waiting)
-                for call, result in self._loop.run(self._finished(waiting)):
-                    waiting.remove(call)
-                    waiting += self._advance(call.job, result)
+                    self._loop.take()  # since the watchdog's signals reach only this thread
+                    for call, result in self._loop.run(self._wait_for_any(waiting)):
+                        waiting.remove(call)
+                        waiting += self._advance(call.job, result)
+            finally:
+                for call in waiting:
+                    call.end()
+                if self._loop:
+                    self._loop.give_back()
 
     def _advance(self, job: Job, result: Result) -> list[_Waiting]:
         """Until the job ends, or has to wait."""
@@ -77,6 +85,8 @@ class Caller:
                 return [_Waiting(job, result[0], self.timeout or float("inf"))]
 
     def _call_here(self, call: Callable[[], Any]) -> Result:
+        if self._loop and not inspect.iscoroutinefunction(call):
+            self._loop.give_back()  # so that the async calls of other episodes go on meanwhile
         try:
             try:
                 self._plain = call, current_thread()
@@ -88,9 +98,9 @@ class Caller:
         # The function may have caught the timeout, and returned as if nothing had happened.
         return (None, CallTimeout()) if self._watchdog.ended is call else result
 
-    async def _finished(self, waiting: list[_Waiting]) -> list[tuple[_Waiting, Result]]:
+    async def _wait_for_any(self, waiting: list[_Waiting]) -> list[tuple[_Waiting, Result]]:
         for call in waiting:
-            call.task = call.task or asyncio.ensure_future(_result_of(call.pending))
+            call.task = call.task or asyncio.ensure_future(_result_of(call))
         tasks, start = [call.task for call in waiting if call.task], time.monotonic()
         await asyncio.wait(tasks, timeout=TICK, return_when=asyncio.FIRST_COMPLETED)
         # A longer wait means that one call has blocked the loop, which must not cost the others their time.
@@ -100,15 +110,9 @@ class Caller:
             if task.done():
                 finished.append((call, task.result()))
             elif call.seconds_left <= 0:
-                task.cancel()
+                call.end()
                 finished.append((call, (None, CallTimeout())))
-        if finished:
-            await asyncio.sleep(0)  # lets the cancelled ones clean up
         return finished
-
-    def _cancel(self, waiting: list[_Waiting]) -> None:
-        for task in (call.task for call in waiting if call.task):
-            task.get_loop().call_soon_threadsafe(task.cancel)
 
     def _running(self) -> tuple[Any, Thread] | None:
         shared = self._loop
@@ -116,32 +120,14 @@ class Caller:
         return self._plain or ((task, shared.thread) if shared and task else None)
 
 
-async def _result_of(pending: Awaitable) -> Result:
+async def _result_of(call: _Waiting) -> Result:
+    THREADS_OF_TASK.set(call.threads)
     try:
-        return await pending, None
+        return await call.pending, None
     except FAILURES as error:
         return None, error
 
 
 async def _on_a_thread(call: Callable[[], Any]) -> Any:
-    """The thread is a daemon, so that a call which cannot be interrupted does not keep the process alive."""
-    future: Future[Result] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result((call(), None))
-        except FAILURES as error:
-            if not future.done():
-                future.set_result((None, error))
-
-    thread = Thread(target=run, name="rlkit-call", daemon=True)
-    thread.start()
-    try:
-        value, error = await asyncio.wrap_future(future)
-    finally:
-        if not future.done():
-            interrupt(thread)
-    if error:
-        raise error
+    value = await asyncio.to_thread(call)
     return await value if inspect.isawaitable(value) else value

@@ -2,25 +2,41 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import cache
 from threading import Thread, current_thread
 from typing import Any
 
+# The threads that the current task, or one that it has started, runs plain functions on.
+THREADS_OF_TASK: ContextVar[list[Thread]] = ContextVar("threads")
+
 
 class SharedLoop:
-    """It lasts as long as the process, since users' locks and clients are bound to the loop that first used them."""
+    """It lasts as long as the process, since users' locks and clients are bound to the loop that first used them.
+
+    It runs on a thread of its own, which keeps connections alive between calls, unless another thread has taken it.
+    """
 
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._go_to_background()
+        self.loop, self.thread = asyncio.new_event_loop(), current_thread()
+        self.loop.set_default_executor(_DaemonThreads())
+        self.give_back()
 
-    def _go_to_background(self) -> None:
-        """There it goes on between calls, which keeps connections alive."""
-        self.thread = Thread(target=self.loop.run_forever, name="rlkit-loop", daemon=True)
-        self.thread.start()
+    def take(self) -> None:
+        """From now on the loop runs on this thread, and only inside `run`. A thread with a loop of its own cannot."""
+        if self.thread is not current_thread() and not _runs_a_loop():
+            self.loop.call_soon_threadsafe(self._taken.set_result, None)
+            self.thread.join()
+            self.thread = current_thread()
+
+    def give_back(self) -> None:
+        if self.thread is current_thread():
+            self._taken = self.loop.create_future()
+            self.thread = Thread(target=self._run_until, args=[self._taken], name="rlkit-loop", daemon=True)
+            self.thread.start()
 
     def submit(self, pending: Awaitable) -> Future:
         async def wait() -> Any:
@@ -30,22 +46,34 @@ class SharedLoop:
 
     def run(self, pending: Awaitable) -> Any:
         if self.thread is current_thread():
-            return self.loop.run_until_complete(pending)
+            return self._run_until(asyncio.ensure_future(pending, loop=self.loop))
         return self.submit(pending).result()
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Meanwhile the loop runs on this thread, and only inside `run`. A thread with a loop of its own cannot."""
-        if _runs_a_loop():
-            yield
-            return
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self.thread.join()
-        self.thread = current_thread()
-        try:
-            yield
-        finally:
-            self._go_to_background()
+    def _run_until(self, future: asyncio.Future) -> Any:
+        while not future.done():
+            with suppress(SystemExit):  # of a user's task. asyncio gives it to that task's caller, and also stops
+                self.loop.run_until_complete(future)
+        return future.result()
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. With a pool's own threads, a function that never returns keeps the process alive."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
+        future: Future = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                if not future.done():
+                    future.set_exception(error)
+
+        thread = Thread(target=run, name="rlkit-call", daemon=True)
+        THREADS_OF_TASK.get([]).append(thread)
+        thread.start()
+        return future
 
 
 def _runs_a_loop() -> bool:

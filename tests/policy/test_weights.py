@@ -268,3 +268,10 @@ def test_a_stored_run_with_lora_settings_that_had_no_effect_resumes_and_is_score
     recipe = write_recipe(tmp_path, model, use_peft=True, **idle)
     assert rlkit("train", recipe, "--max_steps", 5) == 0
     assert rlkit("train", recipe, "--output_dir", tmp_path / "new") == 2
+
+
+def test_a_model_that_is_cast_after_the_trainer_is_built_still_trains_in_float32(tmp_path):
+    trainer = make_trainer(tmp_path, tiny(), learning_rate=1e-6, optim="adamw_torch", max_steps=1)
+    before = weights(trainer.model.to(torch.bfloat16))["lm_head.weight"]
+    trainer.train()
+    assert (weights(trainer.model)["lm_head.weight"] != before).float().mean() > 0.9

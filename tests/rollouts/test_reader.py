@@ -10,7 +10,7 @@ from datasets import Dataset
 import rlkit
 from rlkit.common.errors import InputError
 from rlkit.rewards import accuracy
-from rlkit.rollouts.chat_tokenizer import ChatTokenizer
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer, schemas_in
 from rlkit.rollouts.reader import TurnReader
 from tests.kit.scripted import first_groups
 from tests.kit.templates import own_stops, reciting_trainer, words_for
@@ -43,6 +43,9 @@ def read(name, text, tools=(), words=None):
         ("gptoss", ANALYSIS + r"\boxed{6}? No." + FINAL + "There are 7.<|return|>", 1),
         ("gptoss", "<|channel|>commentary<|message|>It is 7.<|return|>", 0),
         ("gptoss", "<|channel|>commentary to=functions.square7", 0),
+        ("gptoss", ANALYSIS + r"a </think> \boxed{7}", 0),
+        ("gptoss", '<|channel|>commentary <|constrain|>json to=functions.square<|message|>{"n":7}<|call|>', 0),
+        ("gemma4", "<|channel>thought\nNot </think> 7", 0),
         ("muse_spark", " to=self<|message|>It is 7.", 0),
         ("inkling", "<|content_thinking|>It is 7.", 0),
         ("gemma4", "<|channel>thought\nIt is 7.", 0),
@@ -97,6 +100,10 @@ def test_step_gets_the_same_text_from_every_family_and_one_closer_follows(tmp_pa
             "gptoss",
             ANALYSIS + 'Hm.<|end|><|start|>assistant<|channel|>commentary to=functions.square<|message|>{"n":9}',
         ),
+        ("gptoss", '<|channel|>commentary json  to=functions.square<|message|>{"n":9}<|call|>'),
+        ("gptoss", ' to=functions.square<|message|>{"n":9}<|call|>'),
+        ("llama3_1", '{"parameters": {"n": 9}, "name" : "square"}<|eot_id|>'),
+        ("olmo3_instruct", "<function_calls>square(\n  n=9\n)\n\n</function_calls><|im_end|>"),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "square", "parameters": {"n": "9"}}<|eot_id|>'),
         ("qwen3_coder", "<tool_call><function=square><parameter=n>9</parameter></function></tool_call><|im_end|>"),
         ("lfm2_2_5_v4", "<|tool_call_start|>[square(n=9)]<|tool_call_end|><|im_end|>"),
@@ -119,6 +126,32 @@ def test_other_ways_to_write_a_call(name, turn):
 def test_what_only_looks_like_a_call(name, turn, content):
     reading = read(name, turn, [square])
     assert (reading.calls, reading.message["content"]) == ([], content)
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("qwen3_coder", "<tool_call><function=square><parameter=n>9</parameter><parameter=s>abc<|im_end|>"),
+        ("qwen3_coder", "<tool_call><function=square><parameter=n>9</function></tool_call><|im_end|>"),
+        ("glm4moe", "<tool_call>square<arg_key>n</arg_key><arg_value>9</tool_call><|observation|>"),
+        ("olmo3_instruct", '<function_calls>square(n="9\n9")</function_calls><|im_end|>'),
+        ("llama3_1", "<|python_tag|>square.call(n=9)<|eot_id|>"),
+        ("llama3_1", '{"name": "square", "arguments": {"n": 9}}<|eot_id|>'),
+    ],
+)
+def test_a_malformed_call_is_not_made_and_is_no_answer(name, turn):
+    reading = read(name, turn, [square])
+    assert not reading.calls and "9" not in reading.without_calls
+
+
+@pytest.mark.parametrize("observation", [">", "n", "hi", "Use <think>"])
+@pytest.mark.parametrize(("name", "opens"), [("qwen3_thinking_2507", True), ("qwen3", False), ("bare", False)])
+def test_only_the_template_opens_a_later_turns_thinking(tmp_path, monkeypatch, observation, name, opens):
+    game = type("Game", (rlkit.TextEnvironment,), {"step": lambda *_: (observation, 0, False)})
+    row, name = ({"prompt": "Go."}, "qwen3") if name == "bare" else ({}, name)
+    limits = {"max_turns": 2, "max_turn_length": 3}
+    trainer = reciting_trainer(tmp_path, monkeypatch, name, ["<think>hm", "7"], row, limits, environment_factory=game)
+    assert first_groups(trainer)[0].trajectories[0].dialogue[1].text == ("<think>7" if opens else "7")
 
 
 def test_without_tools_json_is_an_answer_and_a_tag_in_a_call_ends_no_thinking():
@@ -155,9 +188,15 @@ SCHEMAS = [
 ]
 
 
+def test_the_forms_of_a_tools_cell():
+    one = SCHEMAS[0]
+    assert [schemas_in(cell) for cell in (one, json.dumps(one), [json.dumps(one)])] == [[one]] * 3
+    assert [schemas_in(cell) for cell in ("a hammer", ["hammer"], "[", 7, None, [])] == [[]] * 6
+
+
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_rows_own_tools_are_in_its_prompt_and_rewards_get_their_calls(tmp_path, monkeypatch, as_text):
-    prompt, got = [{"role": "user", "content": "Go."}], []
+    prompt, got = [{"role": "user", "content": "The square of 9?"}], []
     cells = [[SCHEMAS[0]], [SCHEMAS[1]], SCHEMAS, None]
     data = Dataset.from_dict({"prompt": [prompt] * 4, "tools": [json.dumps(c) if as_text else c for c in cells]})
     options = {"train_dataset": data, "reward_funcs": lambda completions, **_: got.extend(completions) or [0] * 12}

@@ -87,7 +87,6 @@ PINS = {
         [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments][:13]
         == FLASH_ARGUMENTS.split()
     ),
-    "_get_tool_suffix_ids": takes(lambda: trl.GRPOTrainer._get_tool_suffix_ids, "self tool_messages"),
     "_VALID_DICT_FIELDS": says(transformers.TrainingArguments.__post_init__, "in self._VALID_DICT_FIELDS"),
     "_run_exitfuncs": lambda: callable(atexit._run_exitfuncs),
     "_dynamo": lambda: callable(torch._dynamo.mark_static_address) and torch._dynamo.config.recompile_limit > 0,

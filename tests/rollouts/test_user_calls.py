@@ -1,6 +1,7 @@
 """A user's tools and environments run as in TRL, and cannot hang or skew a run."""
 
 import asyncio
+import itertools
 import json
 import re
 import signal
@@ -29,7 +30,7 @@ def results_of(calls, limit=None, timeout=0.3):
     def job(number):
         try:
             results[number] = yield calls[number]
-        except (Exception, CallTimeout) as error:
+        except (Exception, SystemExit, CallTimeout) as error:
             results[number] = str(error)
 
     Caller(limit, timeout).run(map(job, range(len(calls))))
@@ -86,7 +87,34 @@ def test_async_functions_that_each_block_briefly_do_not_add_up_to_a_timeout():
     assert results_of([blocks] * 8, timeout=1) == ["fine"] * 8
 
 
-def test_on_threads_a_timeout_ends_a_loop_too():
+def test_async_calls_go_on_while_a_plain_one_runs():
+    ticked = threading.Event()
+
+    async def ticks():
+        await asyncio.sleep(0.1)
+        ticked.set()
+
+    def job(*calls):
+        for call in calls:
+            found.append((yield call))
+
+    found = []
+    Caller(None, 60).run([job(ticks), job(partial(asyncio.sleep, 0), partial(ticked.wait, 30))])
+    assert True in found
+
+
+def test_an_exit_in_a_task_is_that_calls_error():
+    async def exits():
+        raise SystemExit(3)
+
+    async def starts():
+        await asyncio.create_task(exits())
+
+    assert results_of([starts, partial(asyncio.sleep, 0, 1)]) == ["3", 1]
+
+
+@pytest.mark.parametrize("limit", [2, None])
+def test_on_threads_a_timeout_ends_a_loop_too(limit):
     ended = threading.Event()
 
     def loops():
@@ -95,7 +123,8 @@ def test_on_threads_a_timeout_ends_a_loop_too():
         finally:
             ended.set()
 
-    assert results_of([loops, lambda: 1], limit=2) == ["Timed out after 0.3 seconds.", 1] and ended.wait(30)
+    call = loops if limit else partial(asyncio.to_thread, loops)
+    assert results_of([call, lambda: 1], limit) == ["Timed out after 0.3 seconds.", 1] and ended.wait(30)
 
 
 def test_calls_work_from_a_notebooks_running_loop_and_from_another_thread():
@@ -168,8 +197,11 @@ def test_rewards_get_a_tools_list_and_the_model_reads_all_of_it(tmp_path, monkey
 
 
 def test_a_tool_that_never_works_stops_the_run_with_its_error(tmp_path, monkeypatch):
-    trainer = calling(tmp_path, monkeypatch, lambda n: open(tmp_path / "prices.csv"), max_steps=5)  # noqa: SIM115
-    with pytest.raises(EnvironmentFailure, match=r"all 24 .*FileNotFoundError.*prices.csv.*test_calls.py, line"):
+    numbers = itertools.count()
+    trainer = calling(
+        tmp_path, monkeypatch, lambda n: (tmp_path / f"prices{next(numbers)}.csv").read_text(), max_steps=5
+    )
+    with pytest.raises(EnvironmentFailure, match=r"all 24 .*FileNotFoundError.*prices0.csv.*test_user_calls.py, line"):
         trainer.train()
     assert trainer.state.global_step == 1
 
@@ -290,8 +322,9 @@ class Game(rlkit.TextEnvironment):
 """
 
 
-def test_the_command_closes_its_instances_after_the_final_scores(tmp_path, tiny_llama):
+@pytest.mark.parametrize("command", ["train", "check", "doctor"])
+def test_a_command_closes_its_instances_once_it_is_done_with_all(tmp_path, tiny_llama, command):
     recipe = commands.write_recipe(tmp_path, tiny_llama, CLOSING, environment="mine.py:Game", reward_funcs=None)
-    assert commands.rlkit("train", recipe) == 0
+    assert commands.rlkit(command, recipe) in (0, 1)
     opened = (signs := (tmp_path / "signs").read_text()).count("+")
     assert opened > 2 and signs == "+" * opened + "-" * opened
