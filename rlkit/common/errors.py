@@ -45,8 +45,3 @@ def nearest(word: object, choices: Iterable[str]) -> str:
 def counted(number: int, noun: str) -> str:
     """As in `1 process` and `2 processes`."""
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('s', 'ch')) else 's'}"
-
-
-def check_format(found: int, known: int, path: object) -> None:
-    if found > known:
-        raise InputError(f"{path} was written by a newer rlkit. Upgrade to open it.")

@@ -13,12 +13,13 @@ from rlkit.compare.study import METRICS
 from rlkit.compare.sweep_file import Sweep, folder_name
 from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, other_columns, standing
 from rlkit.jobs.run_start import check_output_dir
+from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, missing_packages, prepare
 from rlkit.recipe.parts import PARTS, idle_keys
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import checker_among
 from rlkit.store.atomic import checkpoints_in, read_json
-from rlkit.store.fingerprints import code_fingerprints, data_facts, fingerprint, source_facts
+from rlkit.store.fingerprints import fingerprint
 from rlkit.store.migrations import in_words
 from rlkit.store.run_folder import RunFolder, is_old, last_code
 from rlkit.usercode.methods import Method

@@ -7,14 +7,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rlkit.common.errors import InputError, check_format
+from rlkit.common.errors import InputError
 from rlkit.common.statistics import Design
 from rlkit.compare.pools import why_apart
-from rlkit.store.atomic import FORMAT_VERSION, read_json
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.run_folder import Record, RunFolder
+from rlkit.store.sweep_folder import MANIFEST, read_manifest, run_path, trial_folder
 
-MANIFEST = "sweep.json"
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}
 # The scores that are no reward function's, each with its name in the logs.
 METRICS = {
@@ -55,7 +54,7 @@ class Run(Record):
         return score_in(self.evaluation.get("after", {}), metric) if self.status == "finished" else None
 
     def by_prompt(self, metric: str) -> list[float | None] | None:
-        """Format 1 has none."""
+        """The final held-out score of each prompt, if the run recorded those."""
         known = self.evaluation.get("after", {}).get("by_prompt", {})
         return known.get(metric if metric in METRICS else f"rewards/{metric}")
 
@@ -169,41 +168,24 @@ class Study:
         return Design(comparisons, self.looks, self.margin, self.metric in LOWER_IS_BETTER)
 
 
-def run_path(sweep: Path, arm_folder: str, seed: int) -> Path:
-    return sweep / arm_folder / f"seed-{seed}"
-
-
-def trial_folder(arm: str, trial: str) -> str:
-    return f"{arm}/tuning/{trial}"
-
-
-def read_manifest(sweep: Path) -> dict[str, Any]:
-    manifest = read_json(sweep / MANIFEST)
-    if not {"format_version", "arms", "seeds"} <= manifest.keys():
-        raise InputError(f"{sweep / MANIFEST} is damaged, or not a sweep's. Run the sweep again to rewrite it.")
-    check_format(manifest["format_version"], FORMAT_VERSION, sweep)
-    return manifest
-
-
 def read_study(folders: Sequence[Path]) -> Study:
     """One sweep, or any number of runs and folders of runs."""
     if len(folders) == 1 and (folders[0] / MANIFEST).is_file():
         sweep, manifest = folders[0], read_manifest(folders[0])
         arms = [_read_arm(sweep, manifest, arm) for arm in manifest["arms"]]
-        design = manifest.get("tune", {}), tuple(manifest.get("looks", ())), manifest.get("margin")
-        changes = manifest.get("changes", [])
-        return Study(sweep.resolve().name, arms, manifest["grid"], manifest["metric"], *design, changes)
+        design = manifest["tune"], tuple(manifest["looks"]), manifest["margin"], manifest["changes"]
+        return Study(sweep.resolve().name, arms, manifest["grid"], manifest["metric"], *design)
     paths = {path.resolve(): path for folder in folders for path in _runs_in(folder)}
     arms = _group(list(paths.values()))
     return Study(", ".join(arm.name for arm in arms), arms)
 
 
 def _read_arm(sweep: Path, manifest: dict[str, Any], arm: dict[str, Any]) -> Arm:
-    """Format 1 has neither tuning nor added seeds. An added seed belongs to the arms that have begun it."""
-    added = [seed for seed in manifest.get("added_seeds", []) if run_path(sweep, arm["folder"], seed).is_dir()]
+    """An added seed belongs to the arms that have begun it."""
+    added = [seed for seed in manifest["added_seeds"] if run_path(sweep, arm["folder"], seed).is_dir()]
     runs = {seed: Run.read(run_path(sweep, arm["folder"], seed)) for seed in (*manifest["seeds"], *added)}
     trials = []
-    for trial in manifest.get("trials", []):
+    for trial in manifest["trials"]:
         paths = (
             run_path(sweep, trial_folder(arm["folder"], trial["folder"]), seed) for seed in manifest["tuning_seeds"]
         )

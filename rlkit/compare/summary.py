@@ -12,7 +12,7 @@ from rlkit.common.statistics import Comparison, Estimate, compare, estimate, ove
 from rlkit.compare import caveats
 from rlkit.compare.readings import Reading, at_kl, at_total, highest_kl
 from rlkit.compare.study import Arm, Run, Study, score_in
-from rlkit.store.atomic import FORMAT_VERSION
+from rlkit.store.versions import stamped
 
 Scores = dict[int, float]  # by seed
 INCOMPARABLE = "not comparable"
@@ -28,7 +28,7 @@ def summarise(study: Study) -> dict[str, Any]:
     ]
     doubts = caveats.about_the_arms(study) + caveats.about_the_runs(finished, metric) + caveats.about_tuning(study)
     doubts += caveats.about_the_design(study) + _reversals(study, final)
-    summary = {"format_version": FORMAT_VERSION, "metric": metric, "margin": study.margin, "caveats": doubts}
+    summary = stamped({"metric": metric, "margin": study.margin, "caveats": doubts})
     summary |= {"arms": arms, "main_effects": _main_effects(study, final)}
     for name, axis in (("equal_steps", "step"), ("equal_tokens", "sampled_tokens")):
         budget = min((run.total(axis) for run in finished), default=0)

@@ -12,13 +12,14 @@ from rlkit.compare.arms import concerns, outdated_runs, prepare_arm, prepare_arm
 from rlkit.compare.report import REPORT_FILES, write_report
 from rlkit.compare.resources import Resources
 from rlkit.compare.scheduler import Scheduler, SweepJob
-from rlkit.compare.study import MANIFEST, Run, read_manifest, read_study, run_path, trial_folder
+from rlkit.compare.study import Run, read_study
 from rlkit.compare.summary import open_arms
 from rlkit.compare.sweep_file import Sweep, folder_name
 from rlkit.recipe.handover import hand_over
 from rlkit.recipe.inputs import Prepared
-from rlkit.store.atomic import FORMAT_VERSION, read_json, to_json
+from rlkit.store.atomic import read_json
 from rlkit.store.ledger import Ledger
+from rlkit.store.sweep_folder import MANIFEST, read_manifest, run_path, trial_folder, write_manifest
 
 # A tuning run is scored once, on prompts that the final comparison never uses.
 TUNING = layer_of({"eval_on_spare": True, "eval_strategy": "no", "eval_steps": None, "keep_best": False}, "the sweep")
@@ -211,7 +212,6 @@ def _write_manifest(sweep: Sweep) -> None:
     Ledger(folder).require_free([MANIFEST, *REPORT_FILES, *logs], "or choose another `output_dir`")
     earlier = read_json(folder / MANIFEST) and read_manifest(folder)  # which refuses that of a newer rlkit
     manifest = {
-        "format_version": FORMAT_VERSION,
         **{key: getattr(sweep, key) for key in ("seeds", "added_seeds", "looks", "margin", "metric", "grid")},
         "arms": arms,
         "tune": {key: [entry.value for entry in options] for key, options in sweep.tune.items()},
@@ -219,14 +219,14 @@ def _write_manifest(sweep: Sweep) -> None:
         "trials": trials,
         "changes": _changes(sweep, earlier) if earlier else [],
     }
-    Ledger(folder).write_text(MANIFEST, to_json(manifest, indent=2) + "\n")
+    write_manifest(folder, manifest)
 
 
 def _changes(sweep: Sweep, earlier: dict[str, Any]) -> list[str]:
     """A verdict keeps its error rate only under a design that was fixed beforehand, so later edits are kept."""
-    known = earlier.get("changes", [])
+    known = earlier["changes"]
     if not any(run.status == "finished" for run in read_study([sweep.output_dir]).runs):
         return known
     names = {"margin": "`margin`", "metric": "`metric`", "looks": "The number of seeds"}
-    edited = [key for key in names if key in earlier and earlier[key] != getattr(sweep, key)]
+    edited = [key for key in names if earlier[key] != getattr(sweep, key)]
     return known + [f"{names[key]} was changed from {earlier[key] or 'none'}" for key in edited]

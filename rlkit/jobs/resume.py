@@ -10,10 +10,11 @@ from typing import Any
 
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer, dump
+from rlkit.recipe.identity import is_model_entry, source_digest
+from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
-from rlkit.store.fingerprints import is_model_entry, source_digest
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.relocation import PATH_KEYS, split_function
 from rlkit.store.run_folder import RunFolder, is_old
@@ -48,6 +49,18 @@ def load_to_resume(source: str, layers: Sequence[Layer], processes: int = 1) -> 
     recipe = load_recipe(source, layers, processes, defaults := defaults_of(folder))
     recipe.notes += notes_on(defaults, recipe, folder.path)
     return recipe
+
+
+def prepare_to_resume(recipe: Recipe) -> Prepared:
+    """As `prepare`. If that refuses what the run in `output_dir` began with, the message also gives a way on."""
+    try:
+        return prepare(recipe)
+    except InputError as error:
+        folder = RunFolder(Path(recipe.args.output_dir))
+        if not is_old(folder.facts()):
+            raise
+        began = f"An earlier rlkit started the run in {folder.path}, which cannot go on until that is solved."
+        raise InputError(f"{error} {began} {from_its_weights(folder)}".strip()) from error
 
 
 def defaults_of(folder: RunFolder) -> dict[str, Any]:

@@ -13,17 +13,18 @@ from rlkit.common.errors import InputError
 from rlkit.common.terminal import note, say
 from rlkit.config.launch import zero_stage
 from rlkit.jobs.resume import LENGTH_KEYS, Standing, check_sources, from_its_weights, other_columns
+from rlkit.recipe.identity import code_fingerprints, source_facts
 from rlkit.recipe.recipe import Recipe
 from rlkit.rollouts.reward_set import as_list
 from rlkit.rollouts.stream import is_chat
 from rlkit.store import checkpoints
-from rlkit.store.atomic import FORMAT_VERSION, checkpoints_in
+from rlkit.store.atomic import checkpoints_in
 from rlkit.store.file_names import RUN_FILES
-from rlkit.store.fingerprints import code_fingerprints, source_facts
 from rlkit.store.ledger import CARD
 from rlkit.store.migrations import READING_KEYS, changes_scores, corrections_for, in_words
 from rlkit.store.relocation import PATH_KEYS
 from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.store.versions import FORMAT_VERSION
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.trainers.saver import ELSEWHERE, MODEL_FILES, WEIGHTS, checkpoint_names
 

@@ -13,10 +13,11 @@ from rlkit.config.validation import PARAMETERS
 from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
 from rlkit.recipe.bundled import bundled
+from rlkit.recipe.identity import source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.store import checkpoints
-from rlkit.store.fingerprints import fingerprint, source_digest
+from rlkit.store.fingerprints import fingerprint
 from rlkit.store.migrations import READING_KEYS, changes_scores, in_words
 from rlkit.store.run_folder import RunFolder
 

@@ -14,29 +14,22 @@ from rlkit.jobs.callbacks import BestKeeper, Watcher
 from rlkit.jobs.card import model_card
 from rlkit.jobs.progress import ProgressBar, SignalWarning
 from rlkit.jobs.recorder import Recorder
-from rlkit.jobs.resume import Standing, check_sources, from_its_weights, standing
+from rlkit.jobs.resume import Standing, check_sources, prepare_to_resume, standing
 from rlkit.jobs.run_start import begin, check_output_dir
 from rlkit.jobs.scores import ScoreBefore, score_before, score_held_out, show_scores
 from rlkit.jobs.stop_signals import IN_SWEEP, Stopper
 from rlkit.jobs.trainer_factory import build_trainer
+from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, describe_rollout, prepare
 from rlkit.recipe.recipe import Recipe
-from rlkit.store.atomic import read_json
-from rlkit.store.fingerprints import code_fingerprints, data_facts, source_facts
-from rlkit.store.run_folder import RunFolder, is_old, last_code
+from rlkit.store.run_folder import RunFolder, last_code
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 
 def train(recipe: Recipe, overwrite: bool = False) -> int:
     """Returns the exit status: 0, 1 if an alarm stopped the run, or 128 plus the signal that did."""
     folder = RunFolder(Path(recipe.args.output_dir))
-    try:
-        prepared = prepare(recipe)
-    except InputError as error:
-        if overwrite or not is_old(read_json(folder.path / "run.json")):
-            raise
-        began = f"An earlier rlkit started the run in {folder.path}, which cannot go on until that is solved."
-        raise InputError(f"{error} {began} {from_its_weights(folder)}".strip()) from error
+    prepared = prepare(recipe) if overwrite else prepare_to_resume(recipe)
     data = data_facts(prepared)
     for message in prepared.notes:
         note(message)

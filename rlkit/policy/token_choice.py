@@ -24,7 +24,7 @@ class Key(NamedTuple):
     turn: int = 0
 
     def generator(self) -> np.random.Generator:
-        # Turn 0 is left out of the seed, so that a run stored in format 1 goes on with the same samples.
+        # Turn 0 is left out of the seed. Changing that would give a resumed run other samples.
         return np.random.default_rng(self if self.turn else self[:-1])
 
 

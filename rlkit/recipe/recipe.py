@@ -16,7 +16,7 @@ from trl import ModelConfig
 from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError
 from rlkit.common.secrets import conceal, remember, without_secrets
-from rlkit.common.yaml_file import Layer, layer_of, read_mapping
+from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.config.grpo import NO_TF32, GRPOConfig, preset_of
 from rlkit.config.old_keys import VARIABLES
 from rlkit.config.ppo import PPOConfig
@@ -29,11 +29,10 @@ from rlkit.recipe.key_sets import FIELDS, KEYS, keys_with
 from rlkit.recipe.key_types import convert, takes_null
 from rlkit.recipe.parts import ADAPTER, CRITIC, PARTS, idle_keys, require_choice
 from rlkit.recipe.run_settings import RunSettings
+from rlkit.recipe.saved_recipe import read_recipe
 from rlkit.recipe.spellings import hint, merge, translate
 from rlkit.rewards import gym
-from rlkit.store.migrations import with_later_keys
 from rlkit.store.relocation import PATH_KEYS, split_function
-from rlkit.store.run_folder import RunFolder
 
 Source = str | Path | Mapping[str, Any] | None  # a file, a bundled name, the keys themselves, or no recipe at all
 
@@ -130,7 +129,7 @@ def _layers(source: Source, layers: Sequence[Layer], notes: list[str]) -> tuple[
         path, own = Path("recipe"), layer_of(source, "recipe")
     elif source:
         path = locate(str(source))
-        own = _read(path)
+        own = read_recipe(path)
     else:
         path, own = Path("command line"), {}
     return path, [translate(_remember_secrets(layer), notes) for layer in (own, *layers)]
@@ -149,18 +148,6 @@ def _preset_notes(own: Layer, entries: Layer) -> list[str]:
             f"preset itself, and differs in {', '.join(kept)}. Remove those keys, or use the recipe that you wrote."
         )
     return [f"The recipe's own {', '.join(kept)} win over `algorithm: {chosen.text}`."] if kept else []
-
-
-def _read(path: Path) -> Layer:
-    """The recipe that a run has saved follows its project to a new place, and keeps the defaults that it had."""
-    layer = read_mapping(path)
-    if path.name == "recipe.yaml" and path.with_name("run.json").exists():
-        folder, saved = RunFolder(path.parent), {key: entry.value for key, entry in layer.items()}
-        record = folder.record()
-        today = with_later_keys(saved) | folder.relocated(saved) | (record.old_defaults() if record.is_old else {})
-        changed = {key: value for key, value in today.items() if key not in saved or saved[key] != value}
-        layer |= layer_of(changed, str(path)) if changed else {}
-    return layer
 
 
 def _remember_secrets(layer: Layer) -> Layer:

@@ -42,8 +42,8 @@ MEANS = {name: key for key, names in _FOREIGN.items() for name in names.split()}
 
 # Setting a key in a later layer clears these from the earlier ones.
 DISPLACES = {
-    "task": ["dataset_name", "dataset_config", "datasets", "legacy_data"],
-    "dataset_name": ["task", "datasets", "legacy_data"],
+    "task": ["dataset_name", "dataset_config", "datasets"],
+    "dataset_name": ["task", "datasets"],
     "eval_dataset_name": ["test_split_size"],
     "test_split_size": ["eval_dataset_name"],
 } | {name: list(key.displaces) for name, key in KEYS.items() if key.displaces}

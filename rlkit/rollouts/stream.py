@@ -97,9 +97,7 @@ class PromptStream:
         return {"position": self.position, "drawn": self.drawn, "solved": sorted(self.solved)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Format 1 has the position alone."""
-        self.position, self.solved = state["position"], set(state.get("solved", ()))
-        self.drawn = state.get("drawn", self.position)
+        self.position, self.drawn, self.solved = state["position"], state["drawn"], set(state["solved"])
 
     @contextmanager
     def rewinding_on_error(self) -> Iterator[None]:

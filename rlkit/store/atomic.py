@@ -16,7 +16,6 @@ import xxhash
 
 from rlkit.common.errors import InputError, RunError, counted
 
-FORMAT_VERSION = 3  # of runs, sweeps and checkpoints alike
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 logger = logging.getLogger("rlkit")
 

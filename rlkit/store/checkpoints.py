@@ -8,10 +8,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rlkit.common.errors import InputError, check_format, counted
-from rlkit.store.atomic import FORMAT_VERSION, checkpoints_in, digest, inside, read_json, write_json
+from rlkit.common.errors import InputError, counted
+from rlkit.store.atomic import checkpoints_in, digest, inside, read_json, write_json
 from rlkit.store.file_names import TRAINING_STATE
 from rlkit.store.ledger import Ledger
+from rlkit.store.versions import is_outdated, refuse_newer, stamped
 
 MANIFEST = "complete.json"
 logger = logging.getLogger("rlkit")
@@ -22,7 +23,7 @@ def seal(folder: Path, facts: dict[str, Any]) -> None:
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     sizes = {name: path.stat().st_size for name, path in files.items()}
     digests = {name: digest(path) for name, path in files.items()}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **facts, "files": sizes, "digests": digests})
+    write_json(folder / MANIFEST, stamped({**facts, "files": sizes, "digests": digests}))
 
 
 def manifest(folder: Path) -> dict[str, Any] | None:
@@ -93,7 +94,7 @@ def prune(run: Path, limit: int | None, keep: set[str]) -> None:
 def check_resumable(folder: Path, layout: dict[str, int]) -> None:
     """Refuse a checkpoint that would not go on as if nothing had happened."""
     saved = manifest(folder) or {}
-    check_format(saved.get("format_version", 0), FORMAT_VERSION, folder)
+    refuse_newer(saved, folder)
     check_whole(folder)
     for key in ("generation_batch_size", "num_generations", "parts", "num_iterations"):
         if saved[key] != layout[key]:
@@ -110,7 +111,7 @@ def check_resumable(folder: Path, layout: dict[str, int]) -> None:
             f"weights as the reference: it holds whole weights, so pass `--model_name_or_path {folder}` and a new "
             "`--output_dir`."
         )
-    if saved["format_version"] < FORMAT_VERSION:
+    if is_outdated(saved):
         logger.warning("An earlier rlkit wrote %s. Training goes on under the formulas of this one.", folder)
 
 

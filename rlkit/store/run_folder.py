@@ -11,11 +11,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rlkit.common import yaml_file
-from rlkit.common.errors import InputError, RunError, check_format
+from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, without_secrets
 from rlkit.store import migrations
 from rlkit.store.atomic import (
-    FORMAT_VERSION,
     append_lines,
     read_json,
     read_lines,
@@ -27,6 +26,7 @@ from rlkit.store.atomic import (
 from rlkit.store.file_names import RECIPE_HEADER
 from rlkit.store.ledger import Ledger
 from rlkit.store.relocation import PATH_KEYS, relocated
+from rlkit.store.versions import FORMAT_VERSION, refuse_newer
 
 LOGS = ("metrics", "rollouts", "alarms")
 WEIGHTS = ("checkpoint-*", "*.safetensors", "pytorch_model*.bin")
@@ -83,7 +83,7 @@ class RunFolder:
             facts = read_json(self.ledger.private / "run.json")
             if self.ledger.owned("run.json"):
                 logger.warning("%s is damaged, %s.", file, "so its copy is used" if facts else "and is skipped")
-        check_format(facts.get("format_version", 0), FORMAT_VERSION, self.path)
+        refuse_newer(facts, self.path)
         return facts
 
     def update(self, **changes: Any) -> None:

@@ -39,6 +39,7 @@ from rlkit.rollouts.task import Task
 from rlkit.rollouts.types import outcomes_of
 from rlkit.rollouts.vllm import VLLMWeights
 from rlkit.store import checkpoints
+from rlkit.store.checkpoint_state import read_progress, write_progress
 from rlkit.trainers.overrides import Assignments, refuse_overrides
 from rlkit.trainers.saver import ELSEWHERE, checkpoint_names, swapped
 from rlkit.trainers.trl_base import TRLBase, measured
@@ -52,7 +53,6 @@ from rlkit.update.rollout_files import load_rollout, save_rollout
 from rlkit.update.token_metrics import TokenMetrics
 
 logger = logging.getLogger("rlkit")
-PROGRESS_FILE = "rlkit_state.pt"
 
 
 class LossInputs(dict):
@@ -359,16 +359,16 @@ class GRPOTrainer(TRLBase):
         if self.args.should_save:
             progress = self.stream.state() | {"sampled_tokens": self.sampled_tokens, "beta": self.beta}
             progress["unscored_prompts"] = self.rewards.unscored_prompts
-            torch.save(progress | {"rollout": rollout, "logs": logs}, folder / PROGRESS_FILE)
+            write_progress(folder, progress | {"rollout": rollout, "logs": logs})
 
     def load_progress(self, folder: Path) -> None:
-        args, progress = self.args, torch.load(folder / PROGRESS_FILE, weights_only=True)
+        args, progress = self.args, read_progress(folder)
         self.stream.restore(progress)
-        self.rewards.unscored_prompts = progress.get("unscored_prompts")
+        self.rewards.unscored_prompts = progress["unscored_prompts"]
         self.sampled_tokens, self.beta = progress["sampled_tokens"], progress["beta"]
         if args.sync_ref_model:
             load_moved(self.ref_model, folder)
-        self.restore_logs(progress.get("logs"))  # which format 1 lacks
+        self.restore_logs(progress["logs"])
         if progress["rollout"]:
             rollout = load_rollout(progress["rollout"], folder, args.process_index, args.world_size)
             self.rollout = self.pipeline.batcher().distribute(rollout)

@@ -1,4 +1,4 @@
-"""The checkpoints in tests/runs/inside_a_rollout, and the runs that they come from.
+"""The checkpoints in tests/store/inside_a_rollout, and the runs that they come from.
 
 A released rlkit wrote each format's: never regenerate them. All stopped after the first of a rollout's four updates.
 """
@@ -11,8 +11,9 @@ from tests.kit.models import relative_error, weights
 from tests.kit.oracle import Spec
 from tests.kit.scripted import Script
 
-FOLDER = ROOT / "tests" / "runs" / "inside_a_rollout"
-MODEL = str(ROOT / "tests" / "runs" / "format_1" / "model")
+FOLDER = ROOT / "tests" / "store" / "inside_a_rollout"
+FORMAT_1 = ROOT / "tests" / "store" / "format_1"  # a project with a stopped run of rlkit 0.1.0
+MODEL = str(FORMAT_1 / "model")
 SCRIPT = {"unscored": True, "env_mask": True, "logprobs": True}
 SETTINGS = {"zero_variance": "drop", "beta": 0.1, "steps_per_generation": 4, "num_iterations": 2, "max_steps": 6}
 SPEC = Spec(zero_variance="drop", beta=0.1, prompts=8, parts=2, passes=2, steps=6)

@@ -11,9 +11,9 @@ from rlkit.common.errors import InputError
 from rlkit.jobs.resume import standing
 from rlkit.jobs.targets import find_target
 from rlkit.recipe.flags import parse_overrides
+from rlkit.recipe.identity import data_facts
 from rlkit.recipe.inputs import prepare
 from rlkit.recipe.recipe import load_recipe
-from rlkit.store.fingerprints import data_facts
 from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import lines, rlkit, write_recipe
 

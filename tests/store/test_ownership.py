@@ -130,7 +130,7 @@ def test_a_finished_run_without_checkpoints_is_not_started_over(tmp_path, tiny_l
 
 
 def test_in_a_folder_of_format_1_only_what_is_surely_rlkits_goes(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(stored.FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     run, final = tmp_path / "run", ["model.safetensors", "config.json", "tokenizer.json", "training_args.bin"]
     for name in final:
@@ -144,7 +144,7 @@ def test_in_a_folder_of_format_1_only_what_is_surely_rlkits_goes(tmp_path, monke
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """A stopped run of format 1: PPO with LoRA."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "project"))
+    monkeypatch.chdir(shutil.copytree(stored.FORMAT_1, tmp_path / "project"))
     return Path("run")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from rlkit.store.run_folder import RunFolder
+from tests.kit import stored
 from tests.kit.commands import REWARDS, largest_difference, lines, rlkit, write_recipe
 from tests.kit.models import save_tiny
 
@@ -105,7 +106,7 @@ def test_a_copied_and_then_moved_project_goes_on_with_its_own_files(copy, tmp_pa
 
 
 def test_a_moved_run_of_format_1_finds_its_files(tmp_path):
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "new")
+    shutil.copytree(stored.FORMAT_1, tmp_path / "new")
     saved = tmp_path / "new" / "run" / "recipe.yaml"
     for name in (": model", ": train.jsonl", ": test.jsonl", "- mine.py"):  # as a run saves them by default
         edit(saved, name, f"{name[:2]}/gone/project/{name[2:]}")
@@ -114,7 +115,7 @@ def test_a_moved_run_of_format_1_finds_its_files(tmp_path):
 
 
 def test_format_1_tells_a_copy_of_its_model_from_another_of_the_same_name(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "project"))
+    monkeypatch.chdir(shutil.copytree(stored.FORMAT_1, tmp_path / "project"))
     edit("run/recipe.yaml", ": model", f": {Path('model').resolve()}")
     shutil.copytree("model", "copy/model")
     shutil.copytree("model", "other/model")

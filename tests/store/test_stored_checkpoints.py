@@ -7,13 +7,14 @@ import torch
 
 import rlkit
 from rlkit.store import checkpoints
+from rlkit.store.versions import FORMAT_VERSION
 from tests.kit import stored
 from tests.kit.exactness import TOLERANCE
 from tests.kit.scripted import Script, make_trainer
 
 
 @pytest.mark.parametrize("layout", [(6, 2), (1, 12)], ids=str)
-@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_checkpoint_ends_as_an_uninterrupted_run(tmp_path, version, layout):
     checkpoint = shutil.copytree(stored.FOLDER / f"format_{version}", tmp_path / "checkpoint-1")
     assert checkpoints.manifest(checkpoint)["format_version"] == version

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rlkit.store.run_folder import RunFolder
+from tests.kit import stored
 from tests.kit.commands import largest_difference, lines, rlkit, write_recipe
 
 
@@ -114,7 +115,7 @@ def test_two_jobs_cannot_write_one_folder(tmp_path, tiny_llama, capsys):
 
 def test_a_run_of_format_1_opens_and_resumes(tmp_path, monkeypatch):
     """The fixture was written by a released rlkit: never regenerate it. It stopped in the middle of a PPO rollout."""
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(stored.FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
     earlier = lines("run/metrics.jsonl")
