@@ -10,14 +10,14 @@ from scipy.stats import betabinom
 from rlkit.config.specs import FilterSpec
 from rlkit.diagnostics.findings import Finding
 from rlkit.rollouts.group_metrics import describe_groups, moments_of
-from rlkit.rollouts.reward_set import RewardSet, any_scored
+from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
 
 DROWNED = 20
 
 
 def check_signal(groups: Sequence[Group], spec: FilterSpec, compares_rows: bool, rewards: RewardSet) -> list[Finding]:
-    if not any_scored(groups):
+    if not rewards.any_scored(groups):
         raise rewards.nothing_scored(len(groups))
     return [_variation(groups, spec, compares_rows, rewards.checker), *_each_reward(groups, rewards)]
 

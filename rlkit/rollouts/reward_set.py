@@ -88,11 +88,6 @@ def checker_among(names: Iterable[str], spec: RewardSpec) -> str | None:
     return spec.success_reward or next((name for name in names if name in ANSWER_CHECKERS), None)
 
 
-def any_scored(groups: Sequence[Group]) -> bool:
-    """Whether any reward, of outcomes or of steps, has given any member a number."""
-    return not all(math.isnan(score) for outcome in outcomes_of(groups) for score in outcome.scores.values())
-
-
 class _Earned:
     """An environment's own reward as a reward function. It sits out for the episodes of other environments."""
 
@@ -229,9 +224,21 @@ class RewardSet:
                     f"Reward function `{name}` has returned NaN {_SO_FAR} Look for a 0/0 in it.", stacklevel=2
                 )
 
+    @property
+    def _weightless(self) -> set[str]:
+        """The rewards that are only logged."""
+        weights = self.named_weights | dict(zip(self.step_funcs, self.step_weights.tolist(), strict=True))
+        return {name for name, weight in weights.items() if weight == 0}
+
+    def any_scored(self, groups: Sequence[Group]) -> bool:
+        """Whether any reward with a weight, of outcomes or of steps, has given any member a number."""
+        outcomes = outcomes_of(groups)
+        scored = {name for outcome in outcomes for name, score in outcome.scores.items() if not math.isnan(score)}
+        return bool(scored - self._weightless)
+
     def count_unscored(self, groups: Sequence[Group]) -> None:
         """Takes each rollout's groups. They hold the outcomes of all processes, so all of these stop together."""
-        if self.unscored_prompts is None or any_scored(groups):
+        if self.unscored_prompts is None or self.any_scored(groups):
             self.unscored_prompts = None
             return
         self.unscored_prompts += len(groups)
@@ -245,7 +252,9 @@ class RewardSet:
 
     def nothing_scored(self, prompts: int) -> RewardError:
         returned = " ".join(
-            f"`{name}` has returned {'NaN' if self._nan_rows.get(name) else 'None or NaN'} {_SO_FAR}"
+            f"`{name}` has the weight 0."
+            if name in self._weightless
+            else f"`{name}` has returned {'NaN' if self._nan_rows.get(name) else 'None or NaN'} {_SO_FAR}"
             for name in (*self.funcs, *self.step_funcs)
         )
         return RewardError(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
@@ -29,6 +30,16 @@ class Task:
     def in_use(self) -> AbstractContextManager[None]:
         """Environments are closed when the outermost such block ends."""
         return self.environments.in_use() if self.environments else nullcontext()
+
+    def state(self) -> dict[str, Any]:
+        """What a run has learnt of whether its rewards and tools work."""
+        working = sorted(self.environments.health.working) if self.environments else []
+        return {"unscored_prompts": self.rewards.unscored_prompts, "working_tools": working}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.rewards.unscored_prompts = state["unscored_prompts"]
+        if self.environments:
+            self.environments.health.working |= set(state["working_tools"])
 
     def chat_tokenizer(self, policy: Policy, spec: EpisodeSpec) -> ChatTokenizer:
         chat = ChatTokenizer(policy.processor, reveal(spec.chat_template_kwargs or {}))

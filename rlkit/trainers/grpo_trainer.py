@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import trl
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import set_seed
 from trl import SyncRefModelCallback
@@ -98,6 +99,16 @@ class GRPOTrainer(TRLBase):
         sources = map(as_list, (reward_funcs, reward_processing_classes, step_reward_funcs))
         self.rewards = RewardSet(specs.rewards, *sources, environments.rewards if environments else ())  # type: ignore
         self.task = Task(self.rewards, environments, is_chat(train_dataset))
+        self.given = {  # for the record in the run's folder
+            "model_name_or_path": model if isinstance(model, str) else None,
+            "adapter_given": isinstance(model, PeftModel),
+            "chat_prompts": self.task.has_chat_prompts,
+            "reward_funcs": reward_funcs,
+            "step_reward_funcs": step_reward_funcs,
+            "tools": tools,
+            "environment": environment_factory,
+            "rollout_func": rollout_func,
+        }
         start = load_start(model, specs.model, processing_class, peft_config, quantization_config)
         with self.constructing(args, start), keeping_precision(start.model):
             super().__init__(
@@ -358,13 +369,12 @@ class GRPOTrainer(TRLBase):
             save_moved(self.ref_model, folder, self.args.should_save)
         if self.args.should_save:
             progress = self.stream.state() | {"sampled_tokens": self.sampled_tokens, "beta": self.beta}
-            progress["unscored_prompts"] = self.rewards.unscored_prompts
-            write_progress(folder, progress | {"rollout": rollout, "logs": logs})
+            write_progress(folder, progress | self.task.state() | {"rollout": rollout, "logs": logs})
 
     def load_progress(self, folder: Path) -> None:
         args, progress = self.args, read_progress(folder)
         self.stream.restore(progress)
-        self.rewards.unscored_prompts = progress["unscored_prompts"]
+        self.task.restore(progress)
         self.sampled_tokens, self.beta = progress["sampled_tokens"], progress["beta"]
         if args.sync_ref_model:
             load_moved(self.ref_model, folder)
@@ -396,8 +406,8 @@ class GRPOTrainer(TRLBase):
         for suffix, rows in sets.items():
             evaluation = self.evaluate_prompts(rows)
             metrics |= {f"{metric_key_prefix}{suffix}_{name}": v for name, v in measured(evaluation.metrics).items()}
-            if rows is self.eval_dataset and self.is_in_train and self.state.global_step >= self.state.max_steps:
-                self.final_evaluation = None if self.args.load_best_model_at_end else evaluation
+            if rows is self.eval_dataset and self.state.global_step and self.is_done():
+                self.final_evaluation = None if self.is_in_train and self.args.load_best_model_at_end else evaluation
         self.log_evaluation(metrics)
         return metrics
 

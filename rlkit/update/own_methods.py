@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlkit.common.errors import InputError, NonFiniteError, is_out_of_memory
+from rlkit.common.errors import InputError, NonFiniteError
 from rlkit.common.secrets import reveal
 from rlkit.config.specs import AdvantageSpec, LossSpec
 from rlkit.objective.surrogates import Surrogate
-from rlkit.usercode.blame import users_error
-from rlkit.usercode.methods import Method, call_by_name, named_by
+from rlkit.usercode.methods import Method, call_by_name, call_method, named_by
 
 
 def own_advantages(spec: AdvantageSpec, offered: Mapping[str, Any]) -> Tensor:
     """(groups, members), with 0 for a row that is not scored."""
     scored = ~offered["rewards"].isnan()
-    result = _call("advantage", spec.advantage, {**offered, **reveal(spec.advantage_kwargs or {})})
+    result = call_method("advantage", spec.advantage, {**offered, **reveal(spec.advantage_kwargs or {})})
     return _checked("advantage", spec.advantage, result, scored, "(groups, members)").detach().double()
 
 
@@ -31,7 +30,7 @@ def token_loss(spec: LossSpec, offered: Mapping[str, Tensor]) -> Tensor | Surrog
     for value in (inputs[name] for name in named_by(spec.surrogate.function) if name in inputs):
         if value.requires_grad and not spec.fp16:  # there the loss scaler overflows on purpose
             value.register_hook(partial(_checked_gradient, spec.surrogate, offered["live"]))
-    result = _call("surrogate", spec.surrogate, {**inputs, **settings, **reveal(spec.surrogate_kwargs or {})})
+    result = call_method("surrogate", spec.surrogate, {**inputs, **settings, **reveal(spec.surrogate_kwargs or {})})
     loss = result.loss if isinstance(result, Surrogate) else result  # from a built-in one that it has called
     loss = _checked("surrogate", spec.surrogate, loss, offered["live"], "(rows, tokens)")
     if not loss.requires_grad:
@@ -50,17 +49,6 @@ def _checked_gradient(method: str, live: Tensor, gradient: Tensor) -> Tensor:
             "whose other branch is not finite. The weights were not changed."
         )
     return gradient
-
-
-def _call(key: str, method: Any, offered: Mapping[str, Any]) -> Any:
-    # Copies, so that a function which works in place cannot change what the other terms read.
-    copies = {name: value.clone() if isinstance(value, Tensor) else value for name, value in offered.items()}
-    try:
-        return call_by_name(method.function, copies)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise InputError(f"`{key}`: {method} raised {users_error(error)}.") from error
 
 
 def _checked(key: str, method: str, result: Any, counted: Tensor, dimensions: str) -> Tensor:

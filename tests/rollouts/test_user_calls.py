@@ -212,10 +212,12 @@ def test_malformed_calls_stop_nothing(tmp_path, monkeypatch, name, arguments):
     assert [first_groups(trainer)[0].outcomes[0].tool_calls["failures"] for _ in range(3)] == [1, 1, 1]
 
 
-def test_a_tool_that_has_worked_once_stops_nothing(tmp_path, monkeypatch):
+def test_a_tool_that_has_worked_once_stops_nothing_also_after_a_resume(tmp_path, monkeypatch):
     results = [7]
-    trainer = calling(tmp_path, monkeypatch, lambda n: results.pop())
-    assert [first_groups(trainer)[1].outcomes[0].tool_calls["failures"] for _ in range(3)] == [1, 1, 1]
+    for steps, resume in ((1, None), (3, True)):
+        trainer = calling(tmp_path, monkeypatch, lambda n: results.pop(), max_steps=steps, save_strategy="steps")
+        trainer.train(resume)
+    assert logged(trainer, "tools/failure_frequency") == pytest.approx([11 / 12, 1, 1])
 
 
 def playing(folder, factory, **settings):

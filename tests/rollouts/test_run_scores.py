@@ -70,6 +70,12 @@ def test_a_short_run_without_any_score_fails_also_when_it_is_resumed(tmp_path, f
             trainer.train(resume)
 
 
+def test_a_reward_of_weight_0_keeps_no_run_going(tmp_path):
+    trainer = trainer_for(tmp_path, [repeating(None), repeating(0, 1)], reward_weights=[1, 0], max_steps=1)
+    with pytest.raises(RewardError, match=r"nothing to learn from.*`marks_2` has the weight 0"):
+        trainer.train()
+
+
 def test_a_long_run_without_any_score_stops_early(tmp_path, monkeypatch):
     monkeypatch.setattr(rewards, "UNSCORED_PROMPTS", 12)
     trainer = trainer_for(tmp_path, repeating(None), max_steps=9)
