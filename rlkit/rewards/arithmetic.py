@@ -6,27 +6,9 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
-from rlkit.rewards.calculator import Calculation, calculate
-from rlkit.rewards.numerals import CURRENCY
+from rlkit.rewards.calculator import Calculation, as_arithmetic, calculate
 
 _ANNOTATION = re.compile(r"<<([^<>]*+)>>")
-_SPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (rf"\\?{CURRENCY}|\\[!,]|\\(?:left|right)|\\(?=%)|\*\*(?!\d)|(?<![\d)])\*\*", ""),
-        (r"\\[()\[\]]", ";"),
-        (r"\{,\}", ","),
-        (r"\\boxed\{([^{}]*+)\}", r"\1"),
-        (r"\\[dt]?frac\{([^{}]*+)\}\{([^{}]*+)\}", r"((\1)/(\2))"),
-        (r"\^\{([^{}]*+)\}", r"^(\1)"),
-        (r"\*\*", "^"),
-        (r"[\u00d7\u2217·⋅]|\\times|\\cdot|(?<=[\d)%])(?: ?[xX] ?| of )(?=\.?\d|\()", "*"),
-        (r"÷|\\div", "/"),
-        (r"[\u2212\u2013]", "-"),
-        (r"\\approx", "≈"),
-        (r"(?m)^ *+(?:[-*]|\d++[.)]) (?=\S)", ""),  # A bullet is not a minus sign.
-    ]
-]
 _ARITHMETIC = re.compile(r"(?:[\d \t()+*/^%=≈-]|\.(?=\d)|(?<=\d),(?=\d{3}(?!\d)))++")
 
 
@@ -55,9 +37,7 @@ def _score_steps(steps: Sequence[str]) -> Iterator[float | None]:
 
 def _equations(step: str) -> Iterator[tuple[Calculation, Calculation, bool]]:
     """Each two neighbouring sides that are pure arithmetic, and whether `≈` joins them."""
-    text = ";".join([_ANNOTATION.sub("", step), *_ANNOTATION.findall(step)])
-    for pattern, replacement in _SPELLINGS:
-        text = pattern.sub(replacement, text)
+    text = as_arithmetic(";".join([_ANNOTATION.sub("", step), *_ANNOTATION.findall(step)]))
     for run in _ARITHMETIC.finditer(text):
         parts = re.split("([=≈])", run[0])
         if len(parts) == 1:

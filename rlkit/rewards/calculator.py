@@ -5,10 +5,27 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from rlkit.rewards.numerals import DECIMAL
+from rlkit.rewards.numerals import CURRENCY, DECIMAL
 
 _MAX_LENGTH = 200
 _MAX_BITS = 4096
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (rf"\\?{CURRENCY}|\\[!,]|\\(?:left|right)|\\(?=%)|\*\*(?!\d)|(?<![\d)])\*\*", ""),
+        (r"\\[()\[\]]", ";"),
+        (r"\{,\}", ","),
+        (r"\\boxed\{([^{}]*+)\}", r"\1"),
+        (r"\\[dt]?frac\{([^{}]*+)\}\{([^{}]*+)\}", r"((\1)/(\2))"),
+        (r"\^\{([^{}]*+)\}", r"^(\1)"),
+        (r"\*\*", "^"),
+        (r"[\u00d7\u2217·⋅]|\\times|\\cdot|(?<=[\d)%])(?: ?[xX] ?| of )(?=\.?\d|\()", "*"),
+        (r"÷|\\div", "/"),
+        (r"[\u2212\u2013]", "-"),
+        (r"\\approx", "≈"),
+        (r"(?m)^ *+(?:[-*]|\d++[.)]) (?=\S)", ""),  # A bullet is not a minus sign.
+    ]
+]
 _TOKEN = re.compile(rf"\d++ \d++/\d++|{DECIMAL}|\S")
 _BARE_NUMBER = re.compile(rf"-?({DECIMAL}) ?(%?)")
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "^": operator.pow}
@@ -19,6 +36,13 @@ class Calculation(NamedTuple):
     operands: tuple[Fraction, ...]  # Sorted; those of idle operations, such as `+ 0` and `* 1`, are left out.
     decimals: int | None  # The decimal places of a bare number; None for anything longer.
     percent: bool  # Whether it is a bare percentage.
+
+
+def as_arithmetic(text: str) -> str:
+    """Respell the LaTeX, Unicode and Markdown of a calculation as `calculate` reads it."""
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
 
 
 def calculate(text: str) -> Calculation | None:

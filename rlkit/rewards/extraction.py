@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from itertools import pairwise
 
-from rlkit.rewards.calculator import calculate
+from rlkit.rewards.calculator import as_arithmetic, calculate
 from rlkit.rewards.compound import CLOCK, list_items
 from rlkit.rewards.marks import PHANTOM, Span, has_words, labelled_answers, marked_answers
 from rlkit.rewards.numerals import CURRENCY, DECIMAL, read_number
@@ -303,14 +303,9 @@ def _is_working(text: str, first: Span, second: Span) -> bool:
     unknown = solution[0]
     if not re.search("[A-Za-z]", unknown) or unknown in equation or unknown not in "=".join(equation):
         return False
-    value = f"({_as_arithmetic(solution[-1])})"
-    left, right = (calculate(_as_arithmetic(side).replace(unknown, value)) for side in equation[-2:])
+    value = f"({as_arithmetic(solution[-1])})"
+    left, right = (calculate(as_arithmetic(side).replace(unknown, value)) for side in equation[-2:])
     return left is not None and right is not None and left.value is not None and left.value == right.value
-
-
-def _as_arithmetic(latex: str) -> str:
-    latex = re.sub(r"\\[dt]?frac\{([^{}]*+)\}\{([^{}]*+)\}", r"((\1)/(\2))", latex)
-    return re.sub(r"\\times|\\cdot", "*", latex).replace("{", "(").replace("}", ")")
 
 
 def _sides(text: str, value: Span) -> list[str]:

@@ -98,7 +98,7 @@ def split_unit(text: str, *, touching: bool = False) -> tuple[str, str]:
 
 def read_unit(text: str) -> Unit:
     """The meaning of a unit that `split_unit` has given."""
-    scale, powers, words = 1, Counter[str](), set()
+    scale, powers, words = 1, Counter[str](), set[str]()
     sign, power, last, word = 1, 1, None, ""
     tokens = _TOKEN.findall(text)
     for (token, exponent), (following, _) in zip(tokens, [*tokens[1:], ("", "")], strict=False):
