@@ -11,17 +11,17 @@ from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.compare.pools import REWARD_KEYS
 from rlkit.compare.study import METRICS
 from rlkit.compare.sweep_file import Sweep, folder_name
-from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, other_columns, standing
+from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, standing
 from rlkit.jobs.run_start import check_output_dir
 from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, missing_packages, prepare
 from rlkit.recipe.parts import PARTS, idle_keys
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import checker_among
-from rlkit.store.atomic import checkpoints_in, read_json
+from rlkit.store.atomic import checkpoints_in
+from rlkit.store.corrections import in_words
 from rlkit.store.fingerprints import fingerprint
-from rlkit.store.migrations import in_words
-from rlkit.store.run_folder import RunFolder, is_old, last_code
+from rlkit.store.run_folder import RunFolder, last_code
 from rlkit.usercode.methods import Method
 from rlkit.usercode.reward_calls import name_of
 
@@ -57,8 +57,7 @@ def _stored_defaults(sweep: Sweep, name: str) -> dict[str, Any]:
     """In a sweep that an earlier rlkit began, new seeds and new arms read the data as the runs that are there."""
     places = [f"{arm}/{runs}/run.json" for arm in (folder_name(name), "*") for runs in ("seed-*", "tuning/*/seed-*")]
     for file in (file for place in places for file in sorted(sweep.output_dir.glob(place))):
-        facts = read_json(file)
-        if (is_old(facts) or "old_defaults" in facts) and (defaults := defaults_of(RunFolder(file.parent))):
+        if defaults := defaults_of(RunFolder(file.parent)):
             return defaults
     return {}
 
@@ -147,7 +146,7 @@ def outdated_runs(prepared: Prepared, paths: Iterable[Path]) -> dict[Path, str]:
         if record.facts.get("status") == "finished" or checkpoints_in(folder.path):
             if record.uncorrected:
                 found[folder.path] = in_words(record.uncorrected)
-            elif record.is_old and other_columns(record.facts, data_facts(prepared)):
+            elif record.awaits_upgrade and record.changed_columns(data_facts(prepared)):
                 found[folder.path] = "rewards get other values from the data's further columns"
     return found
 

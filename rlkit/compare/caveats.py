@@ -6,7 +6,7 @@ from typing import Any
 
 from rlkit.compare.pools import why_apart, why_incomparable
 from rlkit.compare.study import LEFT_OUT, Arm, Run, Study, same_settings
-from rlkit.store.migrations import in_words
+from rlkit.store.corrections import in_words
 
 # The switches that change the effective step size or the effective `beta`, by the key that makes up for it.
 SCALING = {
@@ -40,7 +40,7 @@ def about_the_arms(study: Study) -> list[str]:
     earlier: dict[str, list[str]] = {}
     for name, run in first.items():
         if run.uncorrected:
-            until = f" up to step {run.facts['migrated_at_step']}" if "migrated_at_step" in run.facts else ""
+            until = f" up to step {run.corrected_after}" if run.corrected_after else ""
             earlier.setdefault(f"{until}, before this correction: {in_words(run.uncorrected)}", []).append(name)
     return caveats + [f"An earlier rlkit trained {', '.join(names)}{text}." for text, names in earlier.items()]
 

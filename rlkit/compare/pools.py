@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from rlkit.store.migrations import changes_scores, in_words
+from rlkit.store.corrections import in_words
+from rlkit.store.record import Record
 from rlkit.store.relocation import CODE_KEYS, MODEL_KEYS
-from rlkit.store.run_folder import Record, last_code
+from rlkit.store.run_folder import last_code
 
 REWARD_KEYS = (
     "reward_funcs",
@@ -22,7 +23,7 @@ def why_apart(one: Record, other: Record) -> str | None:
     """Why two runs with the same settings are not seeds of one arm. What a run did not record counts as equal."""
     if corrected := set(one.uncorrected) ^ set(other.uncorrected):
         return f"only one is from before this correction: {in_words(sorted(corrected))}"
-    if one.uncorrected and one.facts.get("migrated_at_step") != other.facts.get("migrated_at_step"):
+    if one.uncorrected and one.corrected_after != other.corrected_after:
         return f"they took different numbers of steps before this correction: {in_words(one.uncorrected)}"
     for key, data in (("data_fingerprint", "training"), ("held_out_fingerprint", "held-out")):
         if _differing(one.facts, other.facts, key):
@@ -47,7 +48,7 @@ def why_incomparable(one: Record, other: Record, metric: str) -> str | None:
     if metric == "reward" and rewards[0] != rewards[1]:
         reasons.append("They have different rewards: name one that both have in a sweep's `metric`.")
     if metric not in ("kl", "length"):
-        if corrected := sorted(_scored_without(one) ^ _scored_without(other)):
+        if corrected := sorted(set(one.scored_without) ^ set(other.scored_without)):
             reasons.append(f"Only one was scored before this correction: {in_words(corrected)}. Train it again.")
         edited = [name for name in _differing(last_code(one.facts), last_code(other.facts)) if _may_score(one, name)]
         reasons += [f"{name} was not the same when they were scored: train the earlier one again." for name in edited]
@@ -74,10 +75,6 @@ def _only_reworded(one: Record, other: Record) -> bool:
         return columns.get("solution") or source
 
     return any(one.settings.get(key) != other.settings.get(key) for key in WORDING_KEYS) and rows(one) == rows(other)
-
-
-def _scored_without(run: Record) -> set[str]:
-    return set() if "migrated_at_step" in run.facts else {name for name in run.uncorrected if changes_scores([name])}
 
 
 def _may_score(run: Record, file: str) -> bool:

@@ -11,7 +11,8 @@ from rlkit.common.errors import InputError
 from rlkit.common.statistics import Design
 from rlkit.compare.pools import why_apart
 from rlkit.store.migrations import READING_KEYS
-from rlkit.store.run_folder import Record, RunFolder
+from rlkit.store.record import Record
+from rlkit.store.run_folder import RunFolder
 from rlkit.store.sweep_folder import MANIFEST, read_manifest, run_path, trial_folder
 
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}

@@ -20,12 +20,12 @@ WRITTEN_SHAREGPT = re.compile(r"""\s*\[\s*\{\s*["']from["']\s*:\s*["'](system|hu
 SHAPE = 'Write text, or a list of messages such as [{"role": "user", "content": "..."}].'
 
 
-def read_prompt(cell: Any, legacy: bool = False, plain: bool = False) -> Text:
-    """A cell as text or messages; `plain` ones have only a role and content. The caller names an error's row."""
-    if isinstance(cell, str) and (WRITTEN_MESSAGES.match(cell) or (not legacy and WRITTEN_SHAREGPT.match(cell))):
+def read_prompt(cell: Any) -> Text:
+    """A cell as text or messages. The caller names an error's row."""
+    if isinstance(cell, str) and (WRITTEN_MESSAGES.match(cell) or WRITTEN_SHAREGPT.match(cell)):
         cell = _parse(cell)
     if isinstance(cell, list):
-        return [_message(item, plain or legacy) for item in cell] or ""
+        return [_message(item) for item in cell] or ""
     if isinstance(cell, dict | bytes):
         raise InputError(f"the prompt is {str(cell)[:60]}. {SHAPE} Or name a field: `column.field`.")
     return as_text(cell)
@@ -55,7 +55,7 @@ def _parse(text: str) -> Any:
     raise InputError(f"the prompt starts like chat messages but is not valid JSON. {SHAPE}")
 
 
-def _message(item: Any, plain: bool) -> Message:
+def _message(item: Any) -> Message:
     if isinstance(item, dict) and item.get("role") is None and "from" in item and "value" in item:
         speaker = as_text(item["from"]).strip().lower()
         item = item | {"role": SPEAKERS.get(speaker, speaker), "content": item["value"], "from": None, "value": None}
@@ -72,5 +72,5 @@ def _message(item: Any, plain: bool) -> Message:
             raise InputError("a message holds an image or another part that is not text. Remove that part.")
         content = "".join(as_text(part["text"]) for part in parts)
     # A template may ask whether a key is there, so one without a value is left out.
-    others = {key: value for key, value in item.items() if not plain and key not in OWN_KEYS and value is not None}
+    others = {key: value for key, value in item.items() if key not in OWN_KEYS and value is not None}
     return {"role": role, "content": as_text(content), **others}

@@ -33,7 +33,7 @@ def find_column(table: Table, wanted: str) -> str | None:
 
 def guess_column(table: Table, usual: Sequence[str], role: str, notes: list[str]) -> str | None:
     """The one column with a usual name for `role`, which is "prompt" or "answer"."""
-    found = _present(table, usual)
+    found = present(table, usual)
     # Many sets carry a `messages` copy of their plain prompts, for supervised training.
     found = [name for name in found if fold(name) != "messages"] or found
     if len(found) > 1:
@@ -43,18 +43,23 @@ def guess_column(table: Table, usual: Sequence[str], role: str, notes: list[str]
     return found[0] if found else None
 
 
-def barest_answer(table: Table, solution: str, legacy: bool, notes: list[str]) -> str:
+def rivals_of_solution(table: Table) -> list[str]:
+    """The columns, apart from `solution`, whose names say that they hold the answer."""
+    return present(table, USUAL_ANSWERS) or present(table, RARER_ANSWERS)
+
+
+def shortest_answer(table: Table, solution: str, notes: list[str]) -> str:
     """`solution`, or a column of shorter answers beside it: a worked solution need not end in its answer."""
-    rivals = _present(table, USUAL_ANSWERS) or _present(table, RARER_ANSWERS)
+    rivals = rivals_of_solution(table)
     if not rivals:
         return solution
-    worked = _mean_length(table, solution)
-    bare = [name for name in rivals if not legacy and _mean_length(table, name) < worked]
+    worked = mean_length(table, solution)
+    bare = [name for name in rivals if mean_length(table, name) < worked]
     if any(list(map(as_text, table.values(name))) != list(map(as_text, table.values(bare[0]))) for name in bare[1:]):
         raise InputError(f"{table.name}: {_listed(bare)} could each be the answer. Set `dataset_answer_column`.")
     chosen = bare[0] if bare else solution
     passed_over = [name for name in (solution, *rivals) if name != chosen]
-    for name in [] if legacy else passed_over:
+    for name in passed_over:
         answers, others = _texts(table, chosen), _texts(table, name)
         if (row := disagreement(answers, others)) is not None:
             raise InputError(
@@ -74,11 +79,11 @@ def _texts(table: Table, name: str) -> list[str]:
     return ["" if isinstance(cell, list | dict) else as_text(cell).strip() for cell in cells]
 
 
-def _present(table: Table, names: Sequence[str]) -> list[str]:
+def present(table: Table, names: Sequence[str]) -> list[str]:
     return [name for wanted in names if (name := find_column(table, wanted))]
 
 
-def _mean_length(table: Table, name: str) -> float:
+def mean_length(table: Table, name: str) -> float:
     """Of the cells that hold something; infinite if none does."""
     lengths = [length for cell in table.values(name) if (length := len(as_text(unwrapped(cell)).strip()))]
     return sum(lengths) / len(lengths) if lengths else math.inf

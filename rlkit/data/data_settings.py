@@ -8,7 +8,7 @@ from rlkit.rewards import gym
 
 AUTO = "auto"
 # What rlkit refuses or corrects, unless `dataset_allow` says that it is meant.
-ALLOWANCES = ("bare_text", "double_template", "hidden_options", "option_positions", "shown_answer", "total_row")
+ALLOWANCES = ("double_template", "hidden_options", "option_positions", "shown_answer", "total_row")
 
 
 @dataclass
@@ -54,7 +54,6 @@ class DataSettings:
         AUTO, "The column that holds the answer. `column.field` reaches into an object, and null means no answers."
     )
     dataset_decimal_comma: bool | None = described(None, "Whether a comma in an answer marks decimals.")
-    dataset_plain_messages: bool = described(False, "Keep only the `role` and `content` of a prompt's messages.")
     dataset_allow: list[str] | None = described(
         None, f"What looks like a mistake in the data, but is meant. Any of: `{'`, `'.join(ALLOWANCES)}`."
     )
@@ -69,10 +68,9 @@ class DataSettings:
     eval_on_spare: bool = described(
         False, "Score the held-out prompts that are beyond `max_eval_samples`. A sweep sets this for its tuning runs."
     )
-    legacy_data: bool = described(False, "Read the data as rlkit 0.1.0 did.")
 
     def allows(self, allowance: str) -> bool:
-        return self.legacy_data or allowance in (self.dataset_allow or ())
+        return allowance in (self.dataset_allow or ())
 
     def check(self, optional: bool = False) -> None:
         """Refuse what is unsupported or contradictory, without reading any data."""
@@ -110,7 +108,7 @@ class DataSettings:
                 raise InputError(f"`test_split_size` is {size}. Give a share between 0 and 1, or a whole row count.")
             if self.eval_dataset_name:
                 raise InputError("`test_split_size` and `eval_dataset_name` both choose the held-out rows. Remove one.")
-            if self.dataset_test_split != DataSettings.dataset_test_split and not self.legacy_data:
+            if self.dataset_test_split != DataSettings.dataset_test_split:
                 raise InputError(
                     "`test_split_size` and `dataset_test_split` both choose the held-out rows. Remove one."
                 )

@@ -57,7 +57,7 @@ def load_prompts(
         held = make_rows(heldout_table, settings, notes, continued, blank, use)
         _check_alike(train, held, use)
     elif settings.test_split_size is not None:
-        train, held = _split(train, settings.test_split_size, train.kept if settings.legacy_data else identities(train))
+        train, held = _split(train, settings.test_split_size, identities(train))
     if settings.max_eval_samples == 0:
         held = held.only([])
     had_heldout = bool(held.kept)
@@ -91,8 +91,7 @@ def blank_prompt(as_chat: bool, system: str | None = None) -> Text:
 
 def blank_prompts(settings: DataSettings, prompt: Text) -> Prompts:
     """For an environment that makes up its own problems. The rows differ only in their number, `episode`."""
-    keys = ["eval_dataset_name", "test_split_size", "prompt_template"]
-    keys += [] if settings.legacy_data else ["dataset_train_split", "dataset_test_split"]
+    keys = ["eval_dataset_name", "test_split_size", "prompt_template", "dataset_train_split", "dataset_test_split"]
     idle = [key for key in keys if getattr(settings, key) not in (getattr(DataSettings, key), "")]
     if idle:
         raise InputError(f"`{idle[0]}` needs `dataset_name` or `task`. Without them the environment makes the prompts.")

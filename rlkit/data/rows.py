@@ -89,9 +89,8 @@ def header_names(settings: DataSettings) -> set[str]:
     named = [settings.dataset_prompt_column, *_template(settings).names]
     if settings.dataset_answer_column and settings.dataset_answer_column != AUTO:
         named.append(settings.dataset_answer_column)
-    if not settings.legacy_data:
-        named += [*columns.RARER_PROMPTS, *columns.RARER_ANSWERS]
-    return {fold(name) for name in ("prompt", "solution", *named, *columns.USUAL_PROMPTS, *columns.USUAL_ANSWERS)}
+    known = (*columns.USUAL_PROMPTS, *columns.RARER_PROMPTS, *columns.USUAL_ANSWERS, *columns.RARER_ANSWERS)
+    return {fold(name) for name in ("prompt", "solution", *named, *known)}
 
 
 def make_rows(
@@ -133,7 +132,7 @@ def make_rows(
             texts = {name: as_text(column[row]) for name, column in values.items()}
             if not all(texts.values()):
                 happened.append(EMPTY_PLACEHOLDER)
-            source = read_prompt(cell, settings.legacy_data, settings.dataset_plain_messages)
+            source = read_prompt(cell)
             prompt = _prompt(source, texts, template, settings, continued, use, happened)
         except InputError as error:
             raise InputError(f"{table.place(row)}: {error}") from None
@@ -162,7 +161,7 @@ def make_rows(
             refuse_hidden_options(table, prompts, answers or [], prompt_column, placed.values())
         if answers and not settings.allows("option_positions"):
             refuse_positions(table, prompts, answers, prompt_column)
-    if answers and settings.dataset_decimal_comma is None and not settings.legacy_data and not use.json_answers:
+    if answers and settings.dataset_decimal_comma is None and not use.json_answers:
         refuse_doubtful_commas(table, answers)
     return Rows(table, prompts, answers, others, kept)
 
@@ -172,7 +171,8 @@ def mixed(first: Text, second: Text, use: Use) -> str:
     if use.is_templated(first if isinstance(first, str) else str(second)):
         return (
             "some prompts have been through the chat template already, and others have not. Take the template's "
-            "tokens out of them, or send all as they are with `use_chat_template: false`."
+            "tokens out of them, or send all as they are with `use_chat_template: false`. If the tokens are part of "
+            "the questions, set `dataset_allow: [double_template]`."
         )
     return "text and chat prompts are mixed. Set `use_chat_template: true`."
 
@@ -211,14 +211,14 @@ def _answer_column(table: Table, settings: DataSettings, notes: list[str]) -> st
     wanted = settings.dataset_answer_column
     if not wanted:
         return None
-    choosing, legacy = wanted == AUTO, settings.legacy_data
+    choosing = wanted == AUTO
     wanted = "solution" if choosing else wanted
     if found := columns.find_column(table, wanted):
-        return columns.barest_answer(table, found, legacy, notes) if choosing else found
+        return columns.shortest_answer(table, found, notes) if choosing else found
     if wanted != "solution":
         raise columns.missing_column(table, wanted, "Set `dataset_answer_column` to one of them, or to null.")
     found = columns.guess_column(table, columns.USUAL_ANSWERS, "answer", notes)
-    if not found and choosing and not legacy:
+    if not found and choosing:
         found = columns.guess_column(table, columns.RARER_ANSWERS, "answer", notes)
     if not found and (hint := nearest(wanted, table.columns) or nearest("answer", table.columns)):
         notes.append(f"{table.name} has no answer column.{hint} If so, name it in `dataset_answer_column`.")
@@ -254,13 +254,16 @@ def _prompt(
             if settings.system_prompt:
                 raise InputError(
                     "the prompt has been through the chat template already, so `system_prompt` cannot be added. "
-                    "Remove that key, or take the template's tokens out of the prompts."
+                    "Remove that key, or take the template's tokens out of the prompts. If they are part of the "
+                    "questions, set `dataset_allow: [double_template]`."
                 )
             return text
         messages = [{"role": "user", "content": text}]
     else:
         if settings.use_chat_template is False:
-            raise InputError("the prompt is chat messages, but `use_chat_template` is false. Remove that key.")
+            raise InputError(
+                "the prompt is chat messages, but `use_chat_template` is false. Remove that key, or set it to null."
+            )
         messages = source if continued else split_reply(source)[0]
         if len(messages) < len(source):
             happened.append(REPLY_REMOVED)
@@ -282,14 +285,14 @@ def _answers(table: Table, name: str, settings: DataSettings, as_json: bool, not
     cells, answers = table.values(name), []
     if as_json:
         _refuse_filled_objects(table, name)
-        return [_solution(cell, False) if _is_chat(cell) else as_text(cell) for cell in cells]
+        return [_solution(cell) if _is_chat(cell) else as_text(cell) for cell in cells]
     # A table can hold a list only as text. Unless every row has one, the brackets are part of the answer.
-    if table.delimiter and not settings.legacy_data and any(cells) and all(map(_is_written_list, filter(None, cells))):
+    if table.delimiter and any(cells) and all(map(_is_written_list, filter(None, cells))):
         notes.append(f"{table.name}: each cell of `{name}` is a list of one answer, so its brackets are left out.")
         cells = [cell[2:-2].replace("\\\\", "\\") for cell in cells]
     for row, cell in enumerate(cells):
         try:
-            answer = _solution(columns.unwrapped(cell), settings.legacy_data)
+            answer = _solution(columns.unwrapped(cell))
         except InputError as error:
             raise InputError(f"{table.place(row)}: {error}") from None
         # A number in a typed file has a decimal point, whatever the texts beside it have.
@@ -319,7 +322,7 @@ def _is_written_list(cell: Any) -> bool:
     return isinstance(cell, str) and bool(WRITTEN_LIST.fullmatch(cell))
 
 
-def _solution(cell: Any, legacy: bool) -> str:
+def _solution(cell: Any) -> str:
     """An answer as text. In a column of chat messages it is the final assistant turn."""
     if isinstance(cell, dict | bytes) or (isinstance(cell, list) and not all(map(is_message, cell))):
         raise InputError(
@@ -327,5 +330,5 @@ def _solution(cell: Any, legacy: bool) -> str:
             "column or a field (`column.field`), use the reward `json_match`, or set the key to null to pass the "
             "column to your reward function as it is."
         )
-    answer = read_prompt(cell, legacy)
+    answer = read_prompt(cell)
     return answer if isinstance(answer, str) else split_reply(answer)[1]

@@ -32,7 +32,7 @@ def read_tables(settings: DataSettings, expected: Collection[str]) -> tuple[Tabl
     elif path := _local_file(name, "dataset_name"):
         splits = _file_splits(path, "train", _reading(settings, expected, "dataset_encoding"))
         train = _chosen(splits, settings, "dataset_train_split")
-        if named_heldout and not settings.legacy_data:
+        if named_heldout:
             heldout = _chosen(splits, settings, "dataset_test_split")
     else:
         source = SplitSet(name, config, _reading(settings, expected, "dataset_encoding"))
@@ -48,8 +48,8 @@ def read_tables(settings: DataSettings, expected: Collection[str]) -> tuple[Tabl
 
 
 def _reading(settings: DataSettings, expected: Collection[str], encoding_key: str) -> Reading:
-    infer_types = settings.dataset_infer_types or settings.legacy_data
-    return Reading(expected, getattr(settings, encoding_key), encoding_key, settings.allows("total_row"), infer_types)
+    encoding = getattr(settings, encoding_key)
+    return Reading(expected, encoding, encoding_key, settings.allows("total_row"), settings.dataset_infer_types)
 
 
 def _read_eval(name: str, config: str | None, settings: DataSettings, reading: Reading) -> Table:
@@ -69,7 +69,7 @@ def _file_splits(path: Path, role: str, reading: Reading) -> dict[str, Table]:
 
 def _chosen(splits: dict[str, Table], settings: DataSettings, key: str) -> Table:
     """The rows of a file or a task that the split in `key` asks for."""
-    split = getattr(DataSettings if settings.legacy_data else settings, key)
+    split = getattr(settings, key)
     if (base := split.partition("[")[0]) not in splits:
         role, table = next(iter(splits.items()))
         fix = f"Remove the key, or write a slice such as `{role}[:100]`."

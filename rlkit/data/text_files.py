@@ -30,6 +30,12 @@ NOT_ROWS = {
 }
 
 
+class WrongEncoding(InputError):
+    """A file's bytes are not text in the encoding that the recipe key `key` names, or in Unicode if that is unset."""
+
+    key: str
+
+
 def read_text(path: Path, encoding: str | None, key: str) -> str:
     """The file's text, with every line ending in a bare line feed. `key` is the recipe key that names `encoding`."""
     data = _read_bytes(path)
@@ -72,9 +78,11 @@ def _decode(data: bytearray, path: Path, encoding: str | None, key: str) -> str:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise InputError(
+        refusal = WrongEncoding(
             f"{path}, line {line}: not valid {encoding.removesuffix('-sig').upper()}. Save the file as UTF-8, or name "
             f"its encoding in `{key}`, such as cp1252 for Western European Windows or cp1250 for Central European."
-        ) from error
+        )
+        refusal.key = key
+        raise refusal from error
     except (LookupError, UnicodeError) as error:
         raise InputError(f"`{key}: {encoding}` is no encoding of text. Use Python's name, such as cp1252.") from error

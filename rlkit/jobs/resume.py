@@ -10,14 +10,16 @@ from typing import Any
 
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer, dump
+from rlkit.data.survey import survey
 from rlkit.recipe.identity import is_model_entry, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
 from rlkit.store.migrations import READING_KEYS
-from rlkit.store.relocation import PATH_KEYS, split_function
-from rlkit.store.run_folder import RunFolder, is_old
+from rlkit.store.record import Record
+from rlkit.store.relocation import PATH_KEYS
+from rlkit.store.run_folder import RunFolder
 
 LAYOUT_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
 FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
@@ -57,7 +59,7 @@ def prepare_to_resume(recipe: Recipe) -> Prepared:
         return prepare(recipe)
     except InputError as error:
         folder = RunFolder(Path(recipe.args.output_dir))
-        if not is_old(folder.facts()):
+        if not folder.record().awaits_upgrade:
             raise
         began = f"An earlier rlkit started the run in {folder.path}, which cannot go on until that is solved."
         raise InputError(f"{error} {began} {from_its_weights(folder)}".strip()) from error
@@ -66,14 +68,14 @@ def prepare_to_resume(recipe: Recipe) -> Prepared:
 def defaults_of(folder: RunFolder) -> dict[str, Any]:
     """Empty unless the folder holds a run that needs other defaults than today's."""
     with suppress(InputError):  # a damaged run is for `standing` to report
-        if os.path.isfile(folder.path / "run.json") and not _is_void(folder, folder.facts()):
-            return folder.record().old_defaults()
+        if os.path.isfile(folder.path / "run.json") and not _never_began(folder, folder.facts()):
+            return folder.old_defaults(survey)
     return {}
 
 
 def notes_on(defaults: dict[str, Any], recipe: Recipe, path: Path) -> list[str]:
     """Names the defaults that a user would notice. All of them go into the run's recipe.yaml."""
-    noticed = ("legacy_data", "use_chat_template", "dataset_answer_column", "dataset_encoding")
+    noticed = ("use_chat_template", "dataset_answer_column", "dataset_encoding")
     kept = {key: value for key, value in defaults.items() if key in READING_KEYS and key not in recipe.places}
     named = ", ".join(f"`{line}`" for line in dump({key: kept[key] for key in noticed if key in kept}).splitlines())
     how = f", with {named}" if kept.keys() & noticed else ""
@@ -89,7 +91,7 @@ def from_its_weights(folder: RunFolder) -> str:
     return f"To go on from its weights, pass `--model_name_or_path {weights}` and a new `--output_dir`. "
 
 
-def _is_void(folder: RunFolder, facts: dict[str, Any]) -> bool:
+def _never_began(folder: RunFolder, facts: dict[str, Any]) -> bool:
     """Whether the run failed before its first step, or a sweep saw it die before it had saved its settings."""
     gave_up = facts.get("status") == "failed" or (facts.get("error") and "recipe_processes" not in facts)
     return bool(gave_up) and not folder.ledger.owned("checkpoint-*") and not folder.log("metrics")
@@ -104,17 +106,19 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
         if folder.has_weights():
             raise InputError(f"{folder.path} holds a model or checkpoints that are not an rlkit run's. {fix}")
         return Standing()
-    if _is_void(folder, facts):
+    if _never_began(folder, facts):
         return Standing()
 
-    saved, now = folder.settings(), recipe.settings
+    record = Record(facts, folder.settings())
+    saved, now = record.settings, recipe.settings
     if lost := [key for key in (*LAYOUT_KEYS, *LENGTH_KEYS, "model_name_or_path") if key not in saved]:
         raise InputError(
             f"{folder.path / 'recipe.yaml'} is damaged: it lacks `{lost[0]}`. Restore it from a copy. Or: {fix}"
         )
     ignored = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS, *PATH_KEYS}
-    if is_old(facts) or saved["legacy_data"]:
-        ignored |= READING_KEYS  # their defaults have changed, so the prompts and answers themselves decide
+    data_change = record.forbidden_change(data)
+    if not data_change or record.awaits_upgrade:
+        ignored |= READING_KEYS  # the prompts and answers themselves decide
     differing = _fit_batch(saved, facts["recipe_processes"], recipe)
     differing += [key for key in saved if key in now and key not in ignored and saved[key] != now[key]]
     longer = _length(now, facts) > _length(saved, facts)
@@ -123,15 +127,11 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
     if differing:
         changes = "; ".join(f"`{key}` was {saved[key]}, is {now[key]}" for key in differing)
         raise InputError(f"{folder.path} holds a run with other settings: {changes}. {fix}")
-    if change := _other_data(facts, data):
-        if saved["legacy_data"] and not recipe.data.legacy_data:
-            fix = f"An earlier rlkit started it: pass `--legacy_data true` to read the data as it did. Or: {fix}"
-        elif is_old(facts):
+    if data_change:
+        if record.awaits_upgrade:
             saved_recipe = f"`rlkit train {folder.path / 'recipe.yaml'}` has the settings that it read its data with"
             fix = f"An earlier rlkit started it: {saved_recipe}. Or: {fix}"
-        raise InputError(f"{folder.path} holds a run whose {change}. {fix} {from_its_weights(folder)}".strip())
-    if not is_old(facts) and (change := other_columns(facts, data)):
-        raise InputError(f"{folder.path} holds a run whose {change}. {fix}")
+        raise InputError(f"{folder.path} holds a run whose {data_change}. {fix} {from_its_weights(folder)}".strip())
     return Standing(holds_run=True, finished=facts["status"] == "finished" and not longer)
 
 
@@ -140,46 +140,21 @@ def _length(settings: dict[str, Any], facts: dict[str, Any]) -> float:
     return settings["max_steps"] if settings["max_steps"] > 0 else settings["num_train_epochs"] * facts["epoch_steps"]
 
 
-def _other_data(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
-    """Where a file is does not matter."""
-    if facts["data_fingerprint"] != data["data_fingerprint"]:
-        return "`dataset_name` had other prompts or answers"
-    if facts.get("held_out_fingerprint", data["held_out_fingerprint"]) != data["held_out_fingerprint"]:
-        return "held-out data had other prompts or answers, so its scores could not be compared"
-    return None
-
-
-def other_columns(facts: dict[str, Any], data: dict[str, Any]) -> str | None:
-    """A run of rlkit 0.1.0 has no fingerprints of these."""
-    for name, before in facts.get("column_fingerprints", {}).items():
-        now = data["column_fingerprints"].get(name, {})
-        if edited := [f"`{column}`" for column in before | now if before.get(column) != now.get(column)]:
-            return f"{'training' if name == 'train' else 'held-out'} data had other values in {', '.join(edited)}"
-    return None
-
-
 def check_sources(folder: RunFolder, recipe: Recipe, sources: dict[str, list[str | None]], fix: str = FIX) -> None:
-    """Raises if the run had other models or functions."""
-    saved, digests = folder.settings(), folder.facts().get("source_fingerprints")
-    for key, current in sources.items():
-        names = as_list(saved.get(key)), as_list(recipe.settings[key])
-        for was, name, before, now in zip_longest(*names, (digests or {}).get(key, []), current):
-            if digests is None and was and was != name:  # format 1 has no digests, but the files may still be there
-                before = source_digest(key, was) if os.path.exists(split_function(was)[0]) else None
-            if was and name and before and before == now:
+    """Raises if the run had other models or functions. `sources` has the digests of today's."""
+    record = folder.record()
+    for key, digests in sources.items():
+        saved, wanted = record.settings.get(key), recipe.settings[key]
+        entries = zip_longest(as_list(saved), as_list(wanted), record.source_digests(key, source_digest), digests)
+        for saved_name, name, saved_digest, digest in entries:
+            if saved_name and name and saved_digest and saved_digest == digest:
                 continue
-            if not (was and name and _same_place(was, name, exactly=digests is not None or before is not None)):
-                change = f"`{key}` was {saved.get(key)}, is {recipe.settings[key]}"
-                raise InputError(f"{folder.path} holds a run with other settings: {change}. {fix}")
-            if before and now and is_model_entry(key, name):  # a function may be edited, and that is recorded
+            if not (saved_name and name and record.names_the_same(saved_name, name)):
+                raise InputError(
+                    f"{folder.path} holds a run with other settings: `{key}` was {saved}, is {wanted}. {fix}"
+                )
+            if saved_digest and digest and is_model_entry(key, name):  # a function may be edited, and that is recorded
                 raise InputError(f"{folder.path} holds a run whose `{key}`, {name}, had other files. {fix}")
-
-
-def _same_place(saved: str, now: str, exactly: bool) -> bool:
-    """Format 1 knows neither the content of a file nor where its project was, so there its name must do."""
-    if now in (saved, os.path.abspath(saved)):
-        return True
-    return not exactly and os.path.isabs(saved) and Path(saved).name == Path(now).name
 
 
 def _fit_batch(saved: dict[str, Any], processes: int, recipe: Recipe) -> list[str]:

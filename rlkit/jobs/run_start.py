@@ -12,21 +12,22 @@ import torch
 from rlkit.common.errors import InputError
 from rlkit.common.terminal import note, say
 from rlkit.config.launch import zero_stage
-from rlkit.jobs.resume import LENGTH_KEYS, Standing, check_sources, from_its_weights, other_columns
+from rlkit.data.survey import survey
+from rlkit.jobs.resume import LENGTH_KEYS, Standing, check_sources, from_its_weights
 from rlkit.recipe.identity import code_fingerprints, source_facts
 from rlkit.recipe.recipe import Recipe
 from rlkit.rollouts.reward_set import as_list
 from rlkit.rollouts.stream import is_chat
 from rlkit.store import checkpoints
 from rlkit.store.atomic import checkpoints_in
-from rlkit.store.file_names import RUN_FILES
+from rlkit.store.corrections import in_words
+from rlkit.store.file_names import MODEL_FILES, RUN_FILES, WEIGHTS
 from rlkit.store.ledger import CARD
-from rlkit.store.migrations import READING_KEYS, changes_scores, corrections_for, in_words
+from rlkit.store.migrations import READING_KEYS
 from rlkit.store.relocation import PATH_KEYS
 from rlkit.store.run_folder import RunFolder, last_code
-from rlkit.store.versions import FORMAT_VERSION
 from rlkit.trainers.grpo_trainer import GRPOTrainer
-from rlkit.trainers.saver import ELSEWHERE, MODEL_FILES, WEIGHTS, checkpoint_names
+from rlkit.trainers.saver import ELSEWHERE, checkpoint_names
 
 PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
 
@@ -69,28 +70,12 @@ def begin(
     checkpoint = _checkpoint(folder, trainer, found)
     step = checkpoints.step_of(checkpoint) if checkpoint else 0
     facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **_machine(trainer)}
-    facts |= data | {
-        "chat_prompts": is_chat(trainer.train_dataset),
-        "source_fingerprints": sources,
-        "format_version": FORMAT_VERSION,
-    }
+    facts |= data | {"chat_prompts": is_chat(trainer.train_dataset), "source_fingerprints": sources}
     folder.forget_failure()
-
     if found.holds_run:
-        record, code = folder.record(), code_fingerprints(recipe)
-        rescore = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
-        if record.is_old:
-            facts |= {"old_defaults": record.old_defaults()} | _corrections(record.uncorrected, step)
-            if change := other_columns(record.facts, data):
-                note(f"The run's prompts and answers are the same, but its {change}. Rewards get what the file holds.")
-            rescore = rescore or bool(change) or changes_scores(record.uncorrected)
-        folder.rewind(step)
-        if rescore and folder.evaluation():
-            folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
-        changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
-        folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
-        folder.update(**facts, **_code_history(record.facts, code, step))
+        _go_on(folder, recipe, facts, step)
         return checkpoint
+
     if checkpoint and folder.path.resolve() == checkpoint.resolve().parent:
         raise InputError(f"`--overwrite` would delete {checkpoint}. Resume it into another `output_dir`.")
     if folder.ledger.owned("run.json", "checkpoint-*", *WEIGHTS):
@@ -98,10 +83,26 @@ def begin(
     folder.save_settings(recipe.settings, recipe.detected)
     epoch_steps = len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps
     facts |= {"recipe_processes": args.world_size, "epoch_steps": epoch_steps, "detected": recipe.detected}
-    if checkpoint and (checkpoints.manifest(checkpoint) or {})["format_version"] < FORMAT_VERSION:
-        facts |= _corrections(corrections_for(recipe.settings, data), step)
-    folder.update(**facts, code_fingerprints=code_fingerprints(recipe))
+    if checkpoint:
+        facts |= _corrections(checkpoints.missed_corrections(checkpoint, recipe.settings, data), step)
+    folder.start(**facts, code_fingerprints=code_fingerprints(recipe))
     return checkpoint
+
+
+def _go_on(folder: RunFolder, recipe: Recipe, facts: dict[str, Any], step: int) -> None:
+    """Take the folder's records back to `step`, and write down what has changed since the run stopped."""
+    record, code = folder.record(), code_fingerprints(recipe)
+    is_edited = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
+    if record.awaits_upgrade:
+        facts = facts | {"old_defaults": folder.old_defaults(survey)} | _corrections(record.uncorrected, step)
+    if columns := record.changed_columns(facts):
+        note(f"The run's prompts and answers are the same, but its {columns}. Rewards get what the file holds.")
+    folder.rewind(step)
+    if (is_edited or columns or record.scored_without) and folder.evaluation():
+        folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
+    changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
+    folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
+    folder.start(**facts, **_code_history(record.facts, code, step))
 
 
 def _corrections(names: list[str], step: int) -> dict[str, Any]:

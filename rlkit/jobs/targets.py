@@ -1,10 +1,10 @@
 """What `rlkit eval` is asked to score, and on which prompts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer, layer_of
@@ -12,13 +12,15 @@ from rlkit.config.grpo import GRPOConfig
 from rlkit.config.validation import PARAMETERS
 from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
+from rlkit.data.survey import survey
 from rlkit.recipe.bundled import bundled
-from rlkit.recipe.identity import source_digest
+from rlkit.recipe.identity import data_facts, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.store import checkpoints
+from rlkit.store.corrections import in_words
 from rlkit.store.fingerprints import fingerprint
-from rlkit.store.migrations import READING_KEYS, changes_scores, in_words
+from rlkit.store.migrations import READING_KEYS, trained_after_split_by_rows
 from rlkit.store.run_folder import RunFolder
 
 # Scoring needs no critic, no filter and no batch of training prompts, whatever the run trained with.
@@ -56,6 +58,11 @@ SCORING = {
     "fp16": False,
     "tf32": None,
 }
+# These describe the run's own files, and other data replaces its held-out prompts too.
+FILE_KEYS = (
+    *("eval_dataset_name", "test_split_size", "dataset_config", "dataset_train_split", "dataset_test_split"),
+    *("dataset_encoding", "eval_dataset_encoding"),
+)
 
 
 @dataclass
@@ -68,7 +75,7 @@ class Target:
 
 def find_target(name: str, overrides: Layer) -> Target:
     """`name` is a run's folder, one of its checkpoints, a recipe (for its starting model), or a model."""
-    path = Path(name)
+    path, overrides = Path(name), dict(overrides)
     run = run_of(path)
     source: str | Path | None = None
     start: Layer = {}
@@ -76,63 +83,93 @@ def find_target(name: str, overrides: Layer) -> Target:
         source = run / "recipe.yaml"
     elif path.is_file() or name in bundled():
         source = name
-    elif not overrides.keys() & {"dataset_name", "eval_dataset_name", "task"}:
-        raise InputError(f"`{name}` is no run, checkpoint or recipe. If it is a model, pass `--dataset_name` too.")
-    else:
+    elif overrides.keys() & {"dataset_name", "eval_dataset_name", "task"}:
         start = layer_of({"model_name_or_path": name, "reward_funcs": ["accuracy"]}, "command line")
+        if "eval_dataset_name" in overrides and "dataset_name" not in overrides:
+            overrides["dataset_name"] = overrides.pop("eval_dataset_name")
+    else:
+        raise InputError(f"`{name}` is no run, checkpoint or recipe. If it is a model, pass `--dataset_name` too.")
 
-    overrides = dict(overrides)
-    if "eval_dataset_name" in overrides and "dataset_name" not in overrides and source is None:
-        overrides["dataset_name"] = overrides.pop("eval_dataset_name")
-    # Other data replaces the run's held-out prompts too.
     other_data = bool(overrides.keys() & {"dataset_name", "task"})
-    cleared = dict.fromkeys(["eval_dataset_name", "test_split_size", "dataset_config"] if other_data else [])
-    if other_data:
-        cleared |= dict.fromkeys(
-            ["dataset_train_split", "dataset_test_split", "dataset_encoding", "eval_dataset_encoding"]
-        )
-    if run and other_data and (old := RunFolder(run).record().old_defaults()):
-        # Other data is read as today, but a model that has trained on bare text still gets that.
-        cleared |= {key: getattr(DataSettings, key) for key in old.keys() & READING_KEYS}
-        cleared["dataset_allow"] = ["bare_text"]
-    cleared |= dict.fromkeys(["success_reward", "zero_variance_reward"] if "reward_funcs" in overrides else [])
-    layers = [start, layer_of(SCORING | cleared, "rlkit eval"), overrides]
-    args = load_recipe(source, layers).args
-    rows = {"num_generations": args.per_device_train_batch_size, "per_device_eval_batch_size": 32}
-    recipe = load_recipe(source, [*layers[:2], layer_of(rows, "rlkit eval"), overrides])
-
+    settings = SCORING | (_reset_for_other_data(run) if other_data else {})
+    if "reward_funcs" in overrides:
+        settings |= dict.fromkeys(["success_reward", "zero_variance_reward"])
+    recipe = _recipe_to_score(source, [start, layer_of(settings, "rlkit eval")], overrides)
     try:
         prepared = prepare(recipe, to_train=False)
     except InputError as error:
-        if source and other_data and "column" in str(error):
-            hint = (
-                "The run's column names apply, unless you pass `--dataset_prompt_column` and `--dataset_answer_column`."
-            )
-            raise InputError(f"{error} {hint}") from error
+        if source and (advice := _advice(error, recipe, other_data)):
+            raise InputError(f"{error} {advice}") from error
         raise
-    prompts = prepared.prompts.heldout
-    notes = prepared.prompts.notes
-    prompts = prepared.prompts.train if prompts is None and other_data else prompts
-    if run and other_data and prompts:
-        prompts = _unseen(prompts, run, notes)
-    if prompts and other_data:
-        prompts = prompts.take(min(len(prompts), recipe.data.max_eval_samples))
+
+    prompts = _other_prompts(prepared, run) if other_data else _own_prompts(prepared, run)
     if not prompts:
-        why = "; those given are all in its training data" * bool(prepared.prompts.overlap)
+        why = "; those given are all in its training data" if prepared.prompts.overlap else ""
         raise InputError(f"{name} has no held-out prompts{why}. Pass `--dataset_name` with the prompts to score.")
-    scored_on = run and not overrides and RunFolder(run).facts().get("held_out_fingerprint")
-    if scored_on and scored_on != fingerprint(prompts):
-        notes.append("Warning: the held-out data has changed since the run was scored on it.")
-    if run and (record := RunFolder(run).record()).is_old and changes_scores(record.uncorrected):
-        corrections = in_words(name for name in record.uncorrected if changes_scores([name]))
-        notes.append(f"These scores can differ from those in the run's eval.json, since {corrections}.")
-    if run and started_elsewhere(run, recipe):
+    if not run:
+        return Target(prepared, prompts, None, None)
+    if started_elsewhere(run, recipe):
         raise InputError(
             f"{recipe.model.model_name_or_path} is not the model that the run started from: its files differ. Name "
             "that model with `--model_name_or_path` or `--model_revision`. To score another model, or these weights "
             f"without their start, run `rlkit eval {source} --model_name_or_path MODEL`."
         )
-    return Target(prepared, prompts, run and weights_in(path, run), run)
+    record, notes = RunFolder(run).record(), prepared.prompts.notes
+    if not overrides and record.held_out_has_changed(data_facts(prepared)):
+        notes.append("Warning: the held-out data has changed since the run was scored on it.")
+    if corrections := in_words(record.scored_without):
+        notes.append(f"These scores can differ from those in the run's eval.json, since {corrections}.")
+    return Target(prepared, prompts, weights_in(path, run), run)
+
+
+def _reset_for_other_data(run: Path | None) -> dict[str, Any]:
+    """The keys that describe the run's own files. A model that has trained on bare text still gets bare text."""
+    old_reading = RunFolder(run).old_defaults(survey).keys() & READING_KEYS if run else set()
+    return dict.fromkeys(FILE_KEYS) | {key: getattr(DataSettings, key) for key in old_reading - {"use_chat_template"}}
+
+
+def _recipe_to_score(source: str | Path | None, layers: list[Layer], overrides: Layer) -> Recipe:
+    """Its config is valid for any batch size, because one batch is one group."""
+    batch_size = load_recipe(source, [*layers, overrides]).args.per_device_train_batch_size
+    sizes = layer_of({"num_generations": batch_size, "per_device_eval_batch_size": 32}, "rlkit eval")
+    return load_recipe(source, [*layers, sizes, overrides])
+
+
+def _advice(error: InputError, recipe: Recipe, other_data: bool) -> str:
+    """How flags get past a refusal of the recipe's own settings."""
+    sentences = []
+    if "gold answers" in str(error):
+        weights = " --reward_weights null" if recipe.args.reward_weights else ""
+        sentences.append(f"To score these answers as text, pass `--reward_funcs exact_match{weights}`.")
+    if other_data and "column" in str(error):
+        sentences.append(
+            "The run's column names apply, unless you pass `--dataset_prompt_column` and `--dataset_answer_column`."
+        )
+    return " ".join(sentences)
+
+
+def _own_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
+    """The held-out prompts. If the run divided its file in another way, they are those that it did not train on."""
+    prompts = prepared.prompts
+    if not run or not prepared.recipe.data.test_split_size or not prompts.heldout:
+        return prompts.heldout
+    if not RunFolder(run).record().was_split_otherwise(fingerprint(prompts.train)):
+        return prompts.heldout
+    every_row = concatenate_datasets([rows for rows in (prompts.heldout, prompts.spare, prompts.train) if rows])
+    trained = _trained_questions(run)
+    unseen: dict[str, int] = {}
+    for row, prompt in enumerate(every_row["prompt"]):
+        if _question(prompt) not in trained:
+            unseen.setdefault(_question(prompt), row)
+    return every_row.select([*unseen.values()][: prepared.recipe.data.max_eval_samples])
+
+
+def _other_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
+    """Other data is scored on its held-out rows, or on all its rows if it holds out none."""
+    prompts = prepared.prompts.heldout or prepared.prompts.train
+    if run:
+        prompts = _unseen(prompts, run, prepared.prompts.notes)
+    return prompts.take(min(len(prompts), prepared.recipe.data.max_eval_samples))
 
 
 def started_elsewhere(run: Path, recipe: Recipe) -> bool:
@@ -144,8 +181,7 @@ def started_elsewhere(run: Path, recipe: Recipe) -> bool:
 def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
     """Without those that the run trained on. If that is all of them, the user means to score the training data."""
     try:
-        recipe = load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")])
-        trained = set(map(_question, load_prompts(recipe.data).train["prompt"]))
+        trained = _trained_questions(run)
     except InputError:
         notes.append("The run's own data cannot be read here, so prompts that it trained on are not left out.")
         return prompts
@@ -156,6 +192,14 @@ def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
     return prompts.select(new) if new else prompts
 
 
+def _trained_questions(run: Path) -> set[str]:
+    data = load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")]).data
+    if data.test_split_size and RunFolder(run).facts().get("split_by_rows"):
+        every_prompt = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train["prompt"])
+        return set(map(_question, trained_after_split_by_rows(every_prompt, data.test_split_size)))
+    return set(map(_question, load_prompts(data).train["prompt"]))
+
+
 def _question(prompt: Any) -> str:
     """The same for a text and for that text as a user's message, whatever its spacing."""
     texts = [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt if m["role"] != "system"]
@@ -164,10 +208,10 @@ def _question(prompt: Any) -> str:
 
 def run_of(path: Path) -> Path | None:
     """The folder of the run that `path` is, or is a checkpoint of."""
-    return next((folder for folder in (path, path.parent) if path.is_dir() and _holds(folder, path)), None)
+    return next((folder for folder in (path, path.parent) if path.is_dir() and _is_run_of(folder, path)), None)
 
 
-def _holds(folder: Path, path: Path) -> bool:
+def _is_run_of(folder: Path, path: Path) -> bool:
     inside = folder == path or path.name == "best" or path.name.startswith("checkpoint-")
     return inside and bool(RunFolder(folder).facts() or RunFolder(folder).ledger.owned("run.json"))
 

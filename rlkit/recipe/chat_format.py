@@ -23,7 +23,7 @@ def use_of(recipe: Recipe, config: PreTrainedConfig, chat: ChatTokenizer) -> Use
     json_answers = "json_match" in (recipe.run.reward_funcs or [])
     if not chat.processor.chat_template:
         return Use(json_answers=json_answers)
-    by_default = recipe.data.use_chat_template is None and not recipe.data.allows("bare_text")
+    by_default = recipe.data.use_chat_template is None
     # A recipe that gives a template of its own means it to be used.
     wraps = by_default and (bool(recipe.run.chat_template) or is_chat_model(chat, _end_ids(recipe, config)))
     markup = Markup.of(_render(chat), list(chat.tokenizer.get_added_vocab()), chat.tokenizer.bos_token)

@@ -3,17 +3,18 @@
 from pathlib import Path
 
 from rlkit.common.yaml_file import Layer, layer_of, read_mapping
-from rlkit.store.migrations import with_later_keys
-from rlkit.store.run_folder import RunFolder
+from rlkit.data.survey import survey
+from rlkit.store.run_folder import RunFolder, recipe_outside_its_run
 
 
 def read_recipe(path: Path) -> Layer:
-    """The recipe that a run has saved follows its project to a new place, and keeps the defaults that it had."""
+    """A run's own recipe follows its project to a new place, and keeps the defaults that the run had."""
     layer = read_mapping(path)
+    saved = {key: entry.value for key, entry in layer.items()}
     if path.name == "recipe.yaml" and path.with_name("run.json").exists():
-        folder, saved = RunFolder(path.parent), {key: entry.value for key, entry in layer.items()}
-        record = folder.record()
-        today = with_later_keys(saved) | folder.relocated(saved) | (record.old_defaults() if record.is_old else {})
-        changed = {key: value for key, value in today.items() if key not in saved or saved[key] != value}
-        layer |= layer_of(changed, str(path)) if changed else {}
-    return layer
+        today = RunFolder(path.parent).repeatable_recipe(saved, survey)
+    else:
+        today = recipe_outside_its_run(path, saved)
+    kept = {key: entry for key, entry in layer.items() if key in today}  # with their line numbers, for messages
+    changed = {key: value for key, value in today.items() if key not in saved or saved[key] != value}
+    return kept | layer_of(changed, str(path)) if changed else kept

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlkit.common.errors import InputError, counted
 from rlkit.store.atomic import checkpoints_in, digest, inside, read_json, write_json
+from rlkit.store.corrections import corrections_for
 from rlkit.store.file_names import TRAINING_STATE
 from rlkit.store.ledger import Ledger
 from rlkit.store.versions import is_outdated, refuse_newer, stamped
@@ -113,6 +114,11 @@ def check_resumable(folder: Path, layout: dict[str, int]) -> None:
         )
     if is_outdated(saved):
         logger.warning("An earlier rlkit wrote %s. Training goes on under the formulas of this one.", folder)
+
+
+def missed_corrections(folder: Path, settings: dict[str, Any], data: dict[str, Any]) -> list[str]:
+    """Those that a run with these settings and data facts went without, if an earlier rlkit saved this checkpoint."""
+    return corrections_for(settings, data) if is_outdated(manifest(folder) or {}) else []
 
 
 def step_of(folder: Path) -> int:

@@ -15,6 +15,8 @@ TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "processor_config.json"),
 )
+WEIGHTS = (*ADAPTER, *WHOLE_MODEL)
+MODEL_FILES = (*WEIGHTS, *TOKENIZER, "additional_chat_templates/*.jinja")
 TRAINING_STATE = (
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "training_args.bin"),
     *("rlkit_state.pt", "rollout_*.pt", "critic_state.pt", "reference_state.pt", "complete.json", "README.md"),
@@ -36,7 +38,7 @@ def surely_ours(folder: Path) -> tuple[list[str], list[str]]:
     facts = read_json(folder / "run.json")
     is_run = {"format_version", "status"} <= facts.keys()
     if (folder / "run.json").is_file() and not _start(folder / "run.json").strip(b"\0"):  # emptied by a crash
-        is_run = has_recipe(folder)
+        is_run = is_saved_recipe(folder / "recipe.yaml")
     if is_run:
         state += _matching(folder, *RUN_FILES)
         for scores in folder.glob("evaluations/scores-*.json"):
@@ -56,8 +58,8 @@ def surely_ours(folder: Path) -> tuple[list[str], list[str]]:
     return _names(folder, state), _names(folder, results)
 
 
-def has_recipe(folder: Path) -> bool:
-    return _start(folder / "recipe.yaml").startswith(RECIPE_HEADER.encode())
+def is_saved_recipe(path: Path) -> bool:
+    return _start(path).startswith(RECIPE_HEADER.encode())
 
 
 def _checkpoints(folder: Path, is_run: bool, stopped: bool) -> list[Path]:

@@ -51,7 +51,8 @@ class Ledger:
 
     def _lapsed(self, entries: dict[str, set[str]]) -> set[str]:
         """`rm -r run/*` leaves the record behind. The names of a run that is gone are free for the user's files."""
-        if "run.json" not in entries or (self.folder / "run.json").exists() or file_names.has_recipe(self.folder):
+        has_run = (self.folder / "run.json").exists() or file_names.is_saved_recipe(self.folder / "recipe.yaml")
+        if "run.json" not in entries or has_run:
             return set()
         return {name for name, contents in entries.items() if BY_NAME in contents}
 

@@ -1,4 +1,7 @@
-"""A run's folder. Reading it needs no torch. `docs/runs.md` describes the format."""
+"""A run's folder, which `docs/runs.md` describes.
+
+Whatever format it has on the disk, it is read in the newest one. Reading writes nothing, and needs no torch.
+"""
 
 import logging
 import os
@@ -14,57 +17,27 @@ from rlkit.common import yaml_file
 from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, without_secrets
 from rlkit.store import migrations
-from rlkit.store.atomic import (
-    append_lines,
-    read_json,
-    read_lines,
-    to_json,
-    write_json,
-    write_lines,
-    writing,
-)
-from rlkit.store.file_names import RECIPE_HEADER
+from rlkit.store.atomic import append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
+from rlkit.store.file_names import RECIPE_HEADER, is_saved_recipe
 from rlkit.store.ledger import Ledger
+from rlkit.store.record import Record
 from rlkit.store.relocation import PATH_KEYS, relocated
-from rlkit.store.versions import FORMAT_VERSION, refuse_newer
+from rlkit.store.versions import is_outdated, refuse_newer, stamped
 
 LOGS = ("metrics", "rollouts", "alarms")
-WEIGHTS = ("checkpoint-*", "*.safetensors", "pytorch_model*.bin")
+SAVED_WEIGHTS = ("checkpoint-*", "*.safetensors", "pytorch_model*.bin")
 logger = logging.getLogger("rlkit")
-
-
-@dataclass
-class Record:
-    """What a run says of itself, in run.json and recipe.yaml."""
-
-    facts: dict[str, Any]
-    settings: dict[str, Any]
-
-    @property
-    def is_old(self) -> bool:
-        return is_old(self.facts)
-
-    @property
-    def uncorrected(self) -> list[str]:
-        """The corrections that apply to the run, and that its first steps, or all of them, went without."""
-        return (
-            migrations.corrections_for(self.settings, self.facts) if self.is_old else self.facts.get("uncorrected", [])
-        )
-
-    def old_defaults(self) -> dict[str, Any]:
-        """What it needs to go on as it began, if an earlier rlkit began it. Finding out may take reading its data."""
-        kept = migrations.old_defaults(self.settings) if self.is_old else self.facts.get("old_defaults", {})
-        return kept | ({"legacy_data": True} if self.settings.get("legacy_data") else {})
-
-
-def is_old(facts: dict[str, Any]) -> bool:
-    """Whether an earlier rlkit was the last to train the run."""
-    return facts.get("format_version", FORMAT_VERSION) < FORMAT_VERSION
 
 
 def last_code(facts: dict[str, Any]) -> dict[str, str]:
     """The fingerprint of each of the user's files, as the run last had it."""
     return facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
+
+
+def recipe_outside_its_run(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The content of any other recipe file. A copy of a run's recipe loses a retired key that it had turned off."""
+    is_idle = settings.get(migrations.RETIRED_KEY) is False and is_saved_recipe(path)
+    return migrations.without_retired(settings) if is_idle else settings
 
 
 @dataclass(frozen=True)
@@ -77,6 +50,15 @@ class RunFolder:
 
     def facts(self) -> dict[str, Any]:
         """run.json; empty if the folder holds no run, or if that file is damaged and has no copy."""
+        facts = self._stored_facts()
+        if not is_outdated(facts):
+            return facts
+        saved = {}
+        with suppress(InputError):  # a damaged recipe.yaml is reported where the settings are needed
+            saved = self._stored_settings()
+        return migrations.migrated_facts(facts, saved | self._moved_paths(saved))
+
+    def _stored_facts(self) -> dict[str, Any]:
         file = self.path / "run.json"
         facts = read_json(file)
         if not isinstance(facts.get("format_version"), int) and file.is_file():
@@ -87,7 +69,14 @@ class RunFolder:
         return facts
 
     def update(self, **changes: Any) -> None:
-        facts = {"format_version": FORMAT_VERSION} | self.facts() | changes
+        """Change some entries of run.json. An older run keeps its format."""
+        self._write_facts((self._stored_facts() or stamped({})) | changes)
+
+    def start(self, **changes: Any) -> None:
+        """As `update`, for a run that this rlkit is about to train. From then on the folder has the newest format."""
+        self._write_facts(stamped(self._stored_facts() | changes))
+
+    def _write_facts(self, facts: dict[str, Any]) -> None:
         for file in (self.ledger.claim("run.json"), self.ledger.private / "run.json"):
             write_json(file, facts)
 
@@ -104,20 +93,39 @@ class RunFolder:
         (self.ledger.private / "failed").unlink(missing_ok=True)
 
     def settings(self) -> dict[str, Any]:
-        """With what was detected, the paths where their files are now, and none of the secrets of format 1."""
-        entries = yaml_file.read_mapping(self.path / "recipe.yaml")
-        settings = {key: without_secrets(conceal(entry.value, key)) for key, entry in entries.items()}
-        facts = self.facts()
-        settings = migrations.with_later_keys(settings) if facts else settings
-        return facts.get("detected", {}) | settings | self.relocated(settings)
+        """recipe.yaml, with what was detected, with the paths where their files are now, and without any secrets."""
+        saved = {key: without_secrets(conceal(value, key)) for key, value in self._stored_settings().items()}
+        return self._stored_facts().get("detected", {}) | self._up_to_date(saved)
 
-    def relocated(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The paths among these saved settings that have moved with the run."""
+    def _stored_settings(self) -> dict[str, Any]:
+        return {key: entry.value for key, entry in yaml_file.read_mapping(self.path / "recipe.yaml").items()}
+
+    def repeatable_recipe(self, saved: dict[str, Any], survey: migrations.Surveyor) -> dict[str, Any]:
+        """The content of its recipe.yaml, changed so that today's rlkit does with it what the run did."""
+        return self._up_to_date(saved) | (self.old_defaults(survey) if is_outdated(self._stored_facts()) else {})
+
+    def _up_to_date(self, saved: dict[str, Any]) -> dict[str, Any]:
+        saved = saved | self._moved_paths(saved)
+        is_old = is_outdated(self._stored_facts())
+        return migrations.migrated_settings(saved) if is_old else migrations.without_retired(saved)
+
+    def _moved_paths(self, saved: dict[str, Any]) -> dict[str, Any]:
         was = read_json(self.path / "run.json").get("folder")
-        paths = {key: relocated(settings[key], self.path, was) for key in PATH_KEYS if key in settings}
-        if was and settings.get("output_dir") == was:
+        paths = {key: relocated(saved[key], self.path, was) for key in PATH_KEYS if key in saved}
+        if was and saved.get("output_dir") == was:
             paths["output_dir"] = os.path.abspath(self.path)
-        return {key: value for key, value in paths.items() if value != settings[key]}
+        return paths
+
+    def old_defaults(self, survey: migrations.Surveyor) -> dict[str, Any]:
+        """The settings that keep the run as it began, if an earlier rlkit began it. This may read its data."""
+        facts = self.facts()
+        if not facts.get("awaits_upgrade"):
+            return facts.get("old_defaults", {})
+        settings = self.settings()
+        # Only the log tells whether an environment brought tools.
+        logs = self.log("metrics") if settings.get("environment") else []
+        had_tools = bool(settings.get("tools")) or any("tools/call_frequency" in record for record in logs)
+        return facts["old_defaults"] | migrations.defaults_from_data(settings, survey, had_tools)
 
     def save_settings(self, settings: dict[str, Any], detected: Container[str] = ()) -> None:
         chosen = {key: value for key, value in settings.items() if key not in detected}
@@ -145,7 +153,7 @@ class RunFolder:
         write_lines(self.ledger.claim(f"{name}.jsonl"), records)
 
     def has_weights(self) -> bool:
-        return any(any(self.path.glob(pattern)) for pattern in WEIGHTS)
+        return any(any(self.path.glob(pattern)) for pattern in SAVED_WEIGHTS)
 
     def rewind(self, step: int) -> None:
         """Forget what was recorded after a step, which is about to be recorded again.

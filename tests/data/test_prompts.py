@@ -84,8 +84,6 @@ def test_a_file_is_sliced_like_a_split(load, write):
     for split in ("test[:2]", "test[:25%]", "dev[:2]"):
         prompts = load(numbered(range(10)), dataset_test_split=split, **keys)
         assert (prompts.train["n"], prompts.heldout["n"]) == ([0, 1, 2, 3], [20, 21])
-    whole = load(numbered(range(10)), dataset_test_split="test[:2]", legacy_data=True, **keys)
-    assert (len(whole.train), len(whole.heldout)) == (10, 8)
 
     prompts = load(numbered(range(5)), dataset_train_split="train[:-2]", dataset_test_split="train[-2:]")
     assert (prompts.train["n"], prompts.heldout["n"]) == ([0, 1, 2], [3, 4])

@@ -36,10 +36,9 @@ def test_the_bare_answer_is_the_gold(load, row, gold, said):
     assert prompts.train["solution"] == [gold] and said in prompts.notes[0]
 
 
-@pytest.mark.parametrize("keys", [{"dataset_answer_column": "solution"}, {"legacy_data": True}])
-def test_the_worked_solution_can_be_asked_for(load, keys):
+def test_the_worked_solution_can_be_asked_for(load):
     row = {"prompt": "q", "solution": WORKED, "answer": "204"}
-    assert list(load([row], **keys).train) == [row]
+    assert list(load([row], dataset_answer_column="solution").train) == [row]
 
 
 @pytest.mark.parametrize(
@@ -113,9 +112,8 @@ def test_a_split_cannot_take_every_distinct_prompt(refusal):
     assert "holds out all 2 distinct prompts" in refusal([{"prompt": q} for q in "abab"], test_split_size=2)
 
 
-@pytest.mark.parametrize(("period", "legacy"), [(40, False), (40, True), (30, True)])
-def test_stored_runs_rely_on_this_split(load, period, legacy):
-    prompts = load([{"prompt": f"q{n % period}", "n": n} for n in range(40)], test_split_size=8, legacy_data=legacy)
+def test_stored_runs_rely_on_this_split(load):
+    prompts = load([{"prompt": f"q{n}", "n": n} for n in range(40)], test_split_size=8)
     assert prompts.train["n"] == sorted(Random(0).sample(range(40), 40)[8:])
 
 
@@ -162,7 +160,6 @@ def test_the_key_settles_what_a_comma_means(load):
     content = "prompt;answer\n" + "".join(f"q;{answer}\n" for answer in typed)
     assert load(content, dataset_decimal_comma=True).train["solution"] == meant
     assert load(content, dataset_decimal_comma=False).train["solution"] == typed
-    assert load(content, legacy_data=True).train["solution"] == typed
 
 
 def test_the_key_leaves_typed_numbers_alone(load):

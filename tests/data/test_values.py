@@ -58,7 +58,6 @@ def test_messages_keep_their_own_keys(load):
     chats = [[user | {"name": "Kim", "weight": 0.3}], [user]]
     assert repr(list(load([{"prompt": chat} for chat in chats]).train["prompt"])) == repr(chats)
     assert load(parquet([{"prompt": chat} for chat in chats])).train["prompt"] == chats
-    assert load([{"prompt": chats[0]}], dataset_plain_messages=True).train["prompt"] == [[user]]
 
 
 def test_json_and_maps_inside_parquet(load):

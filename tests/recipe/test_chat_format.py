@@ -61,8 +61,6 @@ def prepared(tmp_path):
         ("nowhere", {"use_chat_template": True}, QUESTION),
         ("nowhere", {"chat_template": CHATML}, QUESTION),
         ("tokenizer", {"use_chat_template": False}, "0+1="),
-        ("tokenizer", {"dataset_allow": ["bare_text"]}, "0+1="),
-        ("tokenizer", {"legacy_data": True}, "0+1="),
     ],
 )
 def test_a_chat_model_gets_its_template(prepared, end_in, keys, prompt):

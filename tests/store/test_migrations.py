@@ -5,16 +5,20 @@ Its model is a chat model, its prompts are text, and its rows have a `solution` 
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from rlkit.data.survey import survey
+from rlkit.jobs.targets import find_target
+from rlkit.recipe.flags import parse_overrides
 from rlkit.recipe.inputs import first_prompts, prepare
 from rlkit.recipe.recipe import load_recipe
-from rlkit.store.migrations import corrections_for
+from rlkit.store.corrections import corrections_for
 from rlkit.store.run_folder import RunFolder
-from tests.kit.commands import largest_difference, lines, rlkit
+from tests.kit.commands import largest_difference, lines, rlkit, run
 
 KL = "the KL in the reward is not scaled"
 
@@ -54,13 +58,78 @@ def test_the_same_command_goes_on_and_the_old_defaults_are_written_down(recipe, 
     assert f"From step 3 on, these corrections apply to the run: {KL}" in printed and "refill" not in printed
     saved = yaml.safe_load(Path("run/recipe.yaml").read_text())
     assert (saved["use_chat_template"], saved["dataset_answer_column"]) == (False, "answer")
-    facts = RunFolder(Path("run")).facts()
+    facts = json.loads(Path("run/run.json").read_text())
+    assert "legacy_data" not in saved
     assert (facts["format_version"], facts["uncorrected"], facts["migrated_at_step"]) == (3, ["kl_in_reward"], 2)
 
     assert rlkit("train", recipe, "--max_steps", 5) == 0 and "corrections" not in capsys.readouterr().err
     assert lines("run/metrics.jsonl")[:2] == earlier and len(lines("run/metrics.jsonl")) == 5
     assert {row["prompt"] for row in lines("run/rollouts.jsonl")} == {f"{n}+1=" for n in range(8)}
     assert rlkit("report", "run") == 0 and f"up to step 2, before this correction: {KL}" in capsys.readouterr().err
+
+
+def test_opening_gives_the_newest_format_writes_nothing_and_imports_no_heavy_library():
+    before = {path: path.stat().st_mtime_ns for path in Path().rglob("*")}
+    program = """
+import sys
+from pathlib import Path
+from rlkit.compare.study import read_study
+for run in read_study([Path("sweep")]).runs + read_study([Path("run")]).runs:
+    assert run.facts["format_version"] == 3 and "legacy_data" not in run.settings
+assert not {"torch", "datasets"} & sys.modules.keys()
+"""
+    run([sys.executable, "-c", program])
+    assert {path: path.stat().st_mtime_ns for path in Path().rglob("*")} == before
+
+
+def test_a_change_of_status_leaves_it_a_run_of_its_own_release():
+    RunFolder(Path("run")).update(status="failed")
+    assert json.loads(Path("run/run.json").read_text()).keys().isdisjoint({"uncorrected", "awaits_upgrade"})
+    assert RunFolder(Path("run")).record().uncorrected == ["kl_in_reward"]
+
+
+def test_it_keeps_bare_text_when_its_data_has_been_renamed():
+    Path("train.jsonl").rename("renamed.jsonl")
+    Path("other.csv").write_text("prompt,solution\n50+1=,51\n")
+    assert find_target("run", parse_overrides(["--dataset_name", "other.csv"])).prompts["prompt"] == ["50+1="]
+    assert rlkit("train", "my.yaml", "--dataset_name", "renamed.jsonl", "--dataset_answer_column", "answer") == 0
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "metrics", "bare"),
+    [
+        ("1+1=", {}, {}, True),
+        ([{"role": "user", "content": "1+1="}], {}, {}, False),
+        ("1+1=", {"system_prompt": "Be brief."}, {}, False),
+        ("1+1=", {"environment": "mine.py:Game"}, {}, True),
+        ("1+1=", {"environment": "mine.py:Game"}, {"tools/call_frequency": 0.0}, False),
+        (None, {"environment": "mine.py:Game"}, {}, False),  # its prompts came from `reset`, as chats
+    ],
+)
+def test_only_a_run_that_sent_bare_text_is_kept_from_the_chat_template(prompt, settings, metrics, bare):
+    Path("train.jsonl").write_text(json.dumps({"level": 1} | ({"prompt": prompt} if prompt else {})))
+    Path("run/metrics.jsonl").write_text(json.dumps({"step": 1} | metrics))
+    saved = Path("run/recipe.yaml")
+    saved.write_text(yaml.safe_dump(yaml.safe_load(saved.read_text()) | settings))
+    assert RunFolder(Path("run")).old_defaults(survey).get("use_chat_template") is (False if bare else None)
+
+
+def test_a_copy_of_its_recipe_still_loads():
+    shutil.copy("run/recipe.yaml", "copy.yaml")
+    assert "legacy_data: false" in Path("copy.yaml").read_text() and load_recipe("copy.yaml").args.beta == 0.1
+
+
+def test_where_accuracy_cannot_read_its_golds_the_message_gives_flags_that_score_it(capsys):
+    essay = "It depends on what you mean by the sum, and there is a good deal to be said for either view of it."
+    for name in ("train.jsonl", "test.jsonl"):
+        rows = [{"prompt": row["prompt"], "solution": essay} for row in lines(name)]
+        Path(name).write_text(json.dumps(rows))
+    saved = Path("run/recipe.yaml")
+    rewards = {"reward_funcs": ["accuracy", "format"], "reward_weights": [1, 0.5]}
+    saved.write_text(yaml.safe_dump(yaml.safe_load(saved.read_text()) | rewards))
+    flags = "--reward_funcs exact_match --reward_weights null"
+    assert rlkit("eval", "run", "--k", 1) == 2 and f"`{flags}`" in capsys.readouterr().err
+    assert rlkit("eval", "run", "--k", 1, *flags.split()) == 0
 
 
 def test_a_new_run_of_the_same_recipe_has_todays_defaults(capsys):
