@@ -83,7 +83,7 @@ def _defaults(recipe: Recipe, metric: str | None) -> dict[str, Any]:
     """Comparing at equal tokens or KL needs held-out scores along the way. The KL is left out if it costs a model."""
     with_kl = recipe.args.needs_reference or recipe.has_adapter or metric == "kl"
     defaults = {"eval_kl": with_kl, "eval_steps": EVAL_SHARE}
-    chosen = {*recipe.given, *["eval_steps"] * ("eval_strategy" in recipe.given)}
+    chosen = {*recipe.given, "eval_steps"} if "eval_strategy" in recipe.given else recipe.given.keys()
     return {key: value for key, value in defaults.items() if key not in chosen}
 
 
@@ -104,11 +104,8 @@ def _check_trainable(prepared: Prepared, metric: str | None) -> None:
     names = [
         name_of(func) if callable(func) else Path(func).name for func in (*prepared.rewards, *prepared.step_rewards)
     ]
-    known = list(
-        dict.fromkeys(
-            [*METRICS, *prepared.reward_names, *names, *["ensemble"] * bool(prepared.recipe.args.reward_ensemble)]
-        )
-    )
+    ensemble = ["ensemble"] if prepared.recipe.args.reward_ensemble else []
+    known = list(dict.fromkeys([*METRICS, *prepared.reward_names, *names, *ensemble]))
     if metric not in (None, *known):
         raise InputError(f"`metric` cannot be `{metric}`.{nearest(metric, known)} The choices: {', '.join(known)}.")
     if metric == "kl" and prepared.recipe.given.get("eval_kl") is False:
@@ -127,10 +124,11 @@ def unfinished_runs(prepared: Prepared, paths: dict[int, Path], fix: str) -> lis
         if found.holds_run:
             check_sources(folder, own, sources, fix)
             last = last_code(folder.facts()) if found.finished or checkpoints_in(path) else {}
-            for file in (file for file, now in code.items() if last.get(file, now) != now):
+            if edited := [file for file, now in code.items() if last.get(file, now) != now]:
                 raise InputError(
-                    f"{file} has been edited since {path} trained with it, and a sweep compares only runs of the same "
-                    "code. Undo the edit, or move the runs from before it away, or change the sweep's `output_dir`."
+                    f"{edited[0]} has been edited since {path} trained with it, and a sweep compares only runs of the "
+                    "same code. Undo the edit, or move the runs from before it away, or change the sweep's "
+                    "`output_dir`."
                 )
         if not found.finished:
             check_output_dir(own, folder)

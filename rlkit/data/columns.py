@@ -1,13 +1,15 @@
 """Decide which column is the prompt, which is the answer, and what the others are called."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
 
 from rlkit.common.errors import InputError, nearest
 from rlkit.data.agreement import disagreement
+from rlkit.data.data_settings import AUTO, DataSettings
 from rlkit.data.table import Table, as_text, fold
 
 USUAL_PROMPTS = ("question", "problem", "query", "messages")
@@ -17,6 +19,57 @@ RARER_PROMPTS = ("conversations", "conversation")
 RARER_ANSWERS = ("answerkey", "answer_key", "expected_answer", "correct_answer")
 # Reward functions are already called with these keywords.
 RESERVED = ("prompt", "solution", "prompts", "completions", "completion_ids", "trainer_state")
+
+
+def prompt_column(table: Table, settings: DataSettings, notes: list[str], optional: bool) -> str | None:
+    wanted = settings.dataset_prompt_column
+    found = find_column(table, wanted)
+    if not found and wanted == DataSettings.dataset_prompt_column:
+        found = _guess_column(table, USUAL_PROMPTS, "prompt", notes)
+        found = found or _guess_column(table, RARER_PROMPTS, "prompt", notes)
+        if not found and optional:
+            notes.append(
+                f"{table.name} has no prompt column, so the prompts are what the environment's `reset` returns."
+            )
+            return None
+    if not found:
+        fix = "Set `dataset_prompt_column` to one of them, or add a header if the file has none."
+        raise _missing_column(table, wanted, fix)
+    return found
+
+
+def answer_column(table: Table, settings: DataSettings, notes: list[str]) -> str | None:
+    wanted = settings.dataset_answer_column
+    if not wanted:
+        return None
+    choosing = wanted == AUTO
+    wanted = "solution" if choosing else wanted
+    if found := find_column(table, wanted):
+        return _shortest_answer(table, found, notes) if choosing else found
+    if wanted != "solution":
+        raise _missing_column(table, wanted, "Set `dataset_answer_column` to one of them, or to null.")
+    found = _guess_column(table, USUAL_ANSWERS, "answer", notes)
+    if not found and choosing:
+        found = _guess_column(table, RARER_ANSWERS, "answer", notes)
+    if not found and (hint := nearest(wanted, table.columns) or nearest("answer", table.columns)):
+        notes.append(f"{table.name} has no answer column.{hint} If so, name it in `dataset_answer_column`.")
+    return found
+
+
+def placeholder_column(table: Table, name: str) -> str:
+    if found := find_column(table, name):
+        return found
+    fix = f"Correct `{{{name}}}` in `prompt_template`, or write `{{{{{name}}}}}` to keep it as text."
+    raise _missing_column(table, name, fix)
+
+
+def refuse_shown_answer(answer_column: str, placed: Collection[str]) -> None:
+    for name in placed:
+        if name in (answer_column, answer_column.rpartition(".")[0]) or fold(name) == "solution":
+            raise InputError(
+                f"`{{{name}}}` in `prompt_template` shows the model the answer. Write `{{{{{name}}}}}` to keep it as "
+                "text, or set `dataset_allow: [shown_answer]` if the model is meant to see it."
+            )
 
 
 def find_column(table: Table, wanted: str) -> str | None:
@@ -31,7 +84,7 @@ def find_column(table: Table, wanted: str) -> str | None:
     return matches[0] if matches else None
 
 
-def guess_column(table: Table, usual: Sequence[str], role: str, notes: list[str]) -> str | None:
+def _guess_column(table: Table, usual: Sequence[str], role: str, notes: list[str]) -> str | None:
     """The one column with a usual name for `role`, which is "prompt" or "answer"."""
     found = present(table, usual)
     # Many sets carry a `messages` copy of their plain prompts, for supervised training.
@@ -48,7 +101,7 @@ def rivals_of_solution(table: Table) -> list[str]:
     return present(table, USUAL_ANSWERS) or present(table, RARER_ANSWERS)
 
 
-def shortest_answer(table: Table, solution: str, notes: list[str]) -> str:
+def _shortest_answer(table: Table, solution: str, notes: list[str]) -> str:
     """`solution`, or a column of shorter answers beside it: a worked solution need not end in its answer."""
     rivals = rivals_of_solution(table)
     if not rivals:
@@ -86,7 +139,7 @@ def present(table: Table, names: Sequence[str]) -> list[str]:
 def mean_length(table: Table, name: str) -> float:
     """Of the cells that hold something; infinite if none does."""
     lengths = [length for cell in table.values(name) if (length := len(as_text(unwrapped(cell)).strip()))]
-    return sum(lengths) / len(lengths) if lengths else math.inf
+    return fmean(lengths) if lengths else math.inf
 
 
 def unwrapped(cell: Any) -> Any:
@@ -96,7 +149,7 @@ def unwrapped(cell: Any) -> Any:
     return cell
 
 
-def missing_column(table: Table, wanted: str, fix: str) -> InputError:
+def _missing_column(table: Table, wanted: str, fix: str) -> InputError:
     return InputError(
         f"{table.name} has no column `{wanted}`.{nearest(wanted, table.columns)} "
         f"Its columns are {_listed(list(table.columns))}. {fix}"

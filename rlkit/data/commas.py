@@ -20,9 +20,11 @@ COMMA_DECIMAL = re.compile(r"[1-9]\d{0,2}(?:[.\s]\d{3})+(?:,\d+)?|\d+,\d+")
 THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 NO_LIST = re.compile(r"0,\d{3,}|\d+,0\d+|.*[.\s].*")
 UNIT = re.compile(r"[€£%°]|\s[^\W\d]|\\(?:text|mathrm|circ)")
-# A number, or brackets in which a comma separates items: `(2,5)`, `[0,1)`, `\{1,2\}`, `x_{1,2}`, but not `(1,5; 2)`.
+# A number, or brackets in which a comma separates items: `(2,5)`, `[0,1)`, `\{1,2\}`, `x_{1,2}`, but not `(1,5; 2)`,
+# and not brackets that are a factor, as in `2*(1,5+x)`.
 PIECE = re.compile(
-    r"[(\[][^()\[\];]*+[)\]]|(?<![A-Za-z}^\d])\{[^{};]*+\}|(?P<number>\d(?:(?:[.,]|\{,\})?\d)*+)",
+    r"(?<![*/^\d])[(\[][^()\[\];]*+[)\]](?![*/^])|(?<![A-Za-z}^\d])\{[^{};]*+\}"
+    r"|(?P<number>\d(?:(?:[.,]|\{,\})?\d)*+)",
 )
 
 

@@ -15,7 +15,7 @@ from rlkit.data.local_files import Reading, read_file
 from rlkit.data.table import Table
 from rlkit.store.atomic import write_text
 
-# The library finds the splits of these, but its readers would turn the answer 007 into 7, and 3 into 3.0.
+# `datasets` finds the splits of these formats, but its readers would turn the answer 007 into 7, and 3 into 3.0.
 TEXT_BUILDERS = ("csv", "json")
 # What a data set's card may tell those readers, and rlkit's own cannot follow.
 CARD_OPTIONS = "field names column_names header skiprows usecols quotechar quoting escapechar comment".split()

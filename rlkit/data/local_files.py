@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlkit.common.errors import InputError
-from rlkit.data.delimited import read_delimited
+from rlkit.data.csv_rows import read_delimited
 from rlkit.data.json_rows import read_json
 from rlkit.data.table import Table
 from rlkit.data.text_files import read_text

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import string
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -10,18 +11,23 @@ from rlkit.common.errors import InputError
 from rlkit.data.chat import Text
 from rlkit.data.table import Table, as_text, fold
 
-ALL_OPTIONS = re.compile(r"(.*[._])?(choices|options|endings|alternatives)|mc\d_targets")
+ALL_OPTIONS = re.compile(r"(.*[._]|answer)?(choices|options|endings|alternatives)|mc\d_targets")
+MAY_BE_OPTIONS = re.compile(r".*(answer|candidate|choice|option).*")
 ONE_OPTION = re.compile(r"(?:option|choice|answer|opt?)_?([a-j])|(?:option|choice|ending|opt)_?(\d+)")
+MAY_BE_ONE_OPTION = re.compile(r"(?:answer|ans|sol|solution|candidate)_?(\d+)")
+INLINE_LABEL = re.compile(r"(?<!\S)\(?([A-J])[.)]\s")
+ASKS_FOR_A_NUMBER = re.compile(r"how many|number|index|position", re.IGNORECASE)
 LETTER = re.compile(r"\(?([A-Ja-j])[).]?")
 POSITION = re.compile(r"(\d\d?)(?:\.0)?")
 WORD = re.compile(r"[^\W_]+")
+ROWS_TRIED = 1000
 
 
 def refuse_hidden_options(
     table: Table, prompts: list[Text], answers: list[str], asked: str | None, placed: Collection[str]
 ) -> None:
     """`asked` is the prompt's column, and `placed` holds those that the template shows."""
-    names = _option_columns(table, answers, asked)
+    names = _option_columns(table, prompts, answers, asked)
     unplaced = [name for name in names if not any(shown.partition(".")[0] == name or shown == name for shown in placed)]
     # The share of the options' words that each prompt lacks.
     lacking = {
@@ -34,8 +40,7 @@ def refuse_hidden_options(
     if len(hidden) * 2 <= len(lacking):
         hidden = [row for row in hidden if lacking[row] > 0.8 and answers and _is_label(answers[row])]
     if hidden:
-        lines = [f"{_label(name)}. {{{name}}}" if len(names) > 1 else f"{{{name}}}" for name in names]
-        template = "\\n".join(["{prompt}", *lines])
+        template = _template_that_shows(names, _mostly(LETTER, answers))
         raise InputError(
             f"{table.place(hidden[0])}: the prompt leaves out the options in "
             f"{', '.join(f'`{name}`' for name in unplaced)}, so the model cannot see them. If it is not meant to, set "
@@ -45,41 +50,109 @@ def refuse_hidden_options(
 
 def refuse_positions(table: Table, prompts: list[Text], answers: list[str], asked: str | None) -> None:
     """With the gold `2`, a model that names the right option by its letter or its text would be marked wrong."""
-    names = _option_columns(table, answers, asked)
-    unexplained = []
-    for row, (gold, options) in enumerate(zip(answers, _options(table, names), strict=False)):
-        if not gold.strip() or not options or not prompts[row]:
+    if not _mostly(POSITION, answers):
+        return
+    names = _option_columns(table, prompts, answers, asked)
+    every_rows_options = _options(table, names) if names else map(_inline_options, prompts)
+    unexplained, positions, rows = [], 0, 0
+    for row, (gold, options) in enumerate(zip(map(str.strip, answers), every_rows_options, strict=True)):
+        if not gold or not options or not prompts[row]:
             continue
-        position = POSITION.fullmatch(gold.strip())
-        if not position or int(position[1]) > len(options):
-            return
-        if gold.strip() not in options and not _is_numbered(prompts[row], int(position[1]), options):
-            unexplained.append(row)
-    if unexplained:
+        rows += 1
+        if (position := POSITION.fullmatch(gold)) and int(position[1]) <= len(options):
+            positions += 1
+            is_an_option = gold in (options if names else _words(*options))
+            if not is_an_option and not _is_numbered(prompts[row], int(position[1]), options):
+                unexplained.append(row)
+    if unexplained and positions * 2 > rows:
+        where = ", ".join(f"`{name}`" for name in names) or "the prompt's options"
         raise InputError(
             f"{table.place(unexplained[0])}: the answers, such as `{answers[unexplained[0]]}`, are positions in "
-            f"{', '.join(f'`{name}`' for name in names)}, so the right letter or text would be marked wrong. Name a "
+            f"{where}, so the right letter or text would be marked wrong. Name a "
             "column of letters or texts in `dataset_answer_column`. Or ask for the position in `prompt_template`, "
             "saying where the count starts, and set `dataset_allow: [option_positions]`."
         )
 
 
-def _option_columns(table: Table, answers: list[str], asked: str | None) -> list[str]:
-    parent = (asked or "").rpartition(".")[0]
-    names = [*table.columns, *(table.fields(parent) if parent in table.columns else [])]
-    names = [name for name in names if name != asked]
+def _option_columns(table: Table, prompts: list[Text], answers: list[str], asked: str | None) -> list[str]:
+    """One column for each option, or one that holds them all."""
+    names = [name for name in table.columns if name != asked]
+    if each := _one_column_each(table, names, answers):
+        return each
+    names += [field for name in table.columns for field in table.fields(name) if field != asked]
+    # Without answers, `options` is as likely to hold settings.
+    if named := [name for name in names if ALL_OPTIONS.fullmatch(fold(name)) and (answers or fold(name) != "options")]:
+        return named[:1]
+
+    # A list under another name holds the options if the answers are labels of its items, which no prompt explains.
+    if _mostly(LETTER, answers) and not any("b" in _shown(prompt) for prompt in prompts[:ROWS_TRIED]):
+        suspects = names
+    elif _mostly(POSITION, answers):
+        suspects = [name for name in names if MAY_BE_OPTIONS.fullmatch(fold(name))]
+    else:
+        return []
+    return [name for name in suspects if _is_list_for(table.values(name)[:ROWS_TRIED], answers)][:1]
+
+
+def _one_column_each(table: Table, names: list[str], answers: list[str]) -> list[str]:
+    if len(plain := [name for name in names if ONE_OPTION.fullmatch(fold(name))]) > 1:
+        return plain
+    # Columns such as `a` and `b`, or `answer1` and `answer2`, are options only if the answers point at them.
     letters = [name for name in names if LETTER.fullmatch(name)]
-    # Columns `a` and `b` are operands, unless the answers point at them.
-    positions = set(map(str, range(len(letters) + 1)))
-    by_position = len(letters) > 2 and bool(answers) and all(gold.strip() in positions for gold in answers if gold)
-    if not by_position and not (letters and any(LETTER.fullmatch(gold.strip()) for gold in answers)):
-        letters = []
-    each = [name for name in names if ONE_OPTION.fullmatch(fold(name)) or name in letters]
-    return each if len(each) > 1 else [name for name in names if ALL_OPTIONS.fullmatch(fold(name))][:1]
+    if len(letters) > 1 and any(LETTER.fullmatch(gold.strip()) for gold in answers):
+        return letters
+    is_operand = [name.islower() and not any(map(str.isalpha, as_text(table.values(name)[0]))) for name in letters]
+    if len(letters) > 2 and not all(is_operand) and _are_positions(answers, len(letters)):
+        return letters
+    numbered = [name for name in names if MAY_BE_ONE_OPTION.fullmatch(fold(name))]
+    are_labels = len(numbered) > 1 and (_mostly(LETTER, answers) or _are_positions(answers, len(numbered)))
+    # They may also be several solutions, which then repeat the answer.
+    return numbered if are_labels and not any(list(map(as_text, table.values(n))) == answers for n in numbered) else []
+
+
+def _are_positions(answers: list[str], options: int) -> bool:
+    return _mostly(re.compile("|".join(map(str, range(options + 1)))), answers)
+
+
+def _mostly(pattern: re.Pattern[str], answers: list[str]) -> bool:
+    golds = [gold for gold in map(str.strip, answers) if gold]
+    return 2 * sum(bool(pattern.fullmatch(gold)) for gold in golds) > len(golds)
+
+
+def _is_list_for(cells: list[Any], answers: list[str]) -> bool:
+    """Whether most cells are lists of plain values, long enough to have an item with their row's label."""
+    fitting = 0
+    for cell, gold in zip(cells, map(str.strip, answers), strict=False):
+        is_list = isinstance(cell, list) or (isinstance(cell, str) and cell.startswith("["))
+        options = _listed(cell) if is_list else []
+        if len(options) > 1 and _is_label(gold) and not options[0].startswith(("{", "[")) and gold not in options:
+            letter = LETTER.fullmatch(gold)
+            fitting += (ord(letter[1].upper()) - ord("A") + 1 if letter else float(gold)) <= len(options)
+    return 2 * fitting > len(cells)
+
+
+def _inline_options(prompt: Text) -> list[str]:
+    """Those of a prompt such as `Capital? A. Rome B. Paris`, unless it asks for a number."""
+    text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    parts = INLINE_LABEL.split(text)[1:]  # labels and options in turn
+    labels = "".join(parts[::2])
+    is_choice = len(labels) > 1 and "ABCDEFGHIJ".startswith(labels) and not ASKS_FOR_A_NUMBER.search(text)
+    return parts[1::2] if is_choice else []
+
+
+def _template_that_shows(names: list[str], by_letter: bool) -> str:
+    """A `prompt_template` with the options, labelled as the answers are."""
+    if len(names) == 1:
+        order = "\\nThese are the options A, B and so on. Answer with a letter." if by_letter else ""
+        return f"{{prompt}}\\n{{{names[0]}}}{order}"
+    labels = [_label(name) for name in names]
+    if by_letter and all(map(str.isdecimal, labels)):
+        labels = list(string.ascii_uppercase)
+    return "\\n".join(["{prompt}", *(f"{label}. {{{name}}}" for label, name in zip(labels, names, strict=False))])
 
 
 def _label(column: str) -> str:
-    match = ONE_OPTION.fullmatch(fold(column)) or LETTER.fullmatch(column)
+    match = ONE_OPTION.fullmatch(fold(column)) or MAY_BE_ONE_OPTION.fullmatch(fold(column)) or LETTER.fullmatch(column)
     return "".join(match.groups("")).upper() if match else column
 
 

@@ -12,7 +12,7 @@ from datasets import Dataset
 from rlkit.common.errors import InputError
 from rlkit.data.chat import Text, split_reply
 from rlkit.data.data_settings import DataSettings
-from rlkit.data.rows import Rows, Use, header_names, make_rows, mixed, report
+from rlkit.data.rows import Rows, Use, header_names, make_rows, report, why_mixed
 from rlkit.data.sources import read_tables
 from rlkit.data.tasks import TRAIN_ROWS
 
@@ -131,7 +131,7 @@ def _split(rows: Rows, size: float, identities: Iterable[Hashable]) -> tuple[Row
 def _check_alike(train: Rows, held: Rows, use: Use) -> None:
     if train.is_chat != held.is_chat:
         chat, text = (train, held) if train.is_chat else (held, train)
-        cause = mixed(text.prompts[text.kept[0]], chat.prompts[chat.kept[0]], use)
+        cause = why_mixed(text.prompts[text.kept[0]], chat.prompts[chat.kept[0]], use)
         raise InputError(f"{chat.table.name} has chat prompts, but {text.table.name} has text: {cause}")
     if train.solutions is not None and held.solutions is None:
         raise InputError(

@@ -1,21 +1,21 @@
 """Turn a table's rows into prompts and answers."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import pyarrow as pa
 from datasets import Dataset
 
-from rlkit.common.errors import InputError, nearest
+from rlkit.common.errors import InputError, counted
 from rlkit.data import columns
-from rlkit.data.chat import Text, is_message, read_prompt, split_reply
-from rlkit.data.commas import refuse_doubtful_commas, with_points
+from rlkit.data.answer_cells import read_answers
+from rlkit.data.chat import Text, read_prompt, split_reply
+from rlkit.data.commas import refuse_doubtful_commas
 from rlkit.data.data_settings import AUTO, DataSettings
 from rlkit.data.multiple_choice import refuse_hidden_options, refuse_positions
-from rlkit.data.table import Table, as_arrow, as_dataset, as_text, fold, without_nulls
+from rlkit.data.table import Table, as_arrow, as_dataset, as_text, fold
 from rlkit.data.template import Template
 
 EMPTY_PROMPT = "left out {} with an empty prompt"
@@ -24,7 +24,6 @@ EMPTY_PLACEHOLDER = "`prompt_template` was filled with an empty cell in {}"
 REPLY_REMOVED = "removed the final assistant turn from {}"
 NO_REPLY = "`continue_final_message` finds no final assistant turn in {}, so a new turn starts there"
 SYSTEM_REPLACED = "`system_prompt` replaces the system message of {}"
-WRITTEN_LIST = re.compile(r"""\[(?:'[^']*'|"[^"]*")\]""")
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,12 @@ class Use:
 
 @dataclass(frozen=True)
 class Rows:
-    """A choice of a table's rows. `prompts` and `solutions` cover the whole table; `kept` indexes them."""
+    """Some of a table's rows. `prompts` and `solutions` cover the whole table; `kept` indexes them."""
 
     table: Table
     prompts: list[Text]
     solutions: list[str] | None
-    others: dict[str, str]
+    others: dict[str, str]  # the other columns: from the name that rewards get to the table's own
     kept: list[int]
 
     @property
@@ -80,8 +79,7 @@ def _take(column: pa.Array | pa.ChunkedArray, rows: list[int]) -> pa.ChunkedArra
 
 def report(table: Table, event: str, rows: list[int]) -> str:
     """A note on what happened to some rows. `event` has `{}` where their number goes."""
-    count = f"{len(rows):,} row{'' if len(rows) == 1 else 's'}"
-    return f"{event.format(count)} (first: {table.place(min(rows))})."
+    return f"{event.format(counted(len(rows), 'row'))} (first: {table.place(min(rows))})."
 
 
 def header_names(settings: DataSettings) -> set[str]:
@@ -106,22 +104,22 @@ def make_rows(
     columns.refuse_images(table)
     template = _template(settings)
     optional = blank is not None and not settings.prompt_template
-    prompt_column = _prompt_column(table, settings, notes, optional) if "prompt" in template.names else None
+    prompt_column = columns.prompt_column(table, settings, notes, optional) if "prompt" in template.names else None
     is_blank = optional and not prompt_column
     if not len(table):
         raise InputError(f"{table.name} has a header but no rows. Add some, or name other data.")
-    answer_column = _answer_column(table, settings, notes)
+    answer_column = columns.answer_column(table, settings, notes)
     if continued and answer_column and answer_column == prompt_column:
         raise InputError(
             f"{table.name}: `continue_final_message` would show the model the final turn of `{answer_column}`, which "
             "is the answer. Remove it from `chat_template_kwargs`, or set another `dataset_answer_column`."
         )
-    placed = {name: _placeholder_column(table, name) for name in template.names if name != "prompt"}
+    placed = {name: columns.placeholder_column(table, name) for name in template.names if name != "prompt"}
     if answer_column and not settings.allows("shown_answer"):
-        _refuse_shown_answer(answer_column, placed.values())
+        columns.refuse_shown_answer(answer_column, placed.values())
     values = {name: table.values(column) for name, column in placed.items()}
     cells = table.values(prompt_column) if prompt_column else [None] * len(table)
-    answers = _answers(table, answer_column, settings, use.json_answers, notes) if answer_column else None
+    answers = read_answers(table, answer_column, settings, use.json_answers, notes) if answer_column else None
 
     prompts: list[Text] = []
     kept = []
@@ -144,7 +142,7 @@ def make_rows(
         else:
             kept.append(row)
             if type(prompts[row]) is not type(prompts[kept[0]]):
-                raise InputError(f"{table.place(row)}: {mixed(prompts[row], prompts[kept[0]], use)}")
+                raise InputError(f"{table.place(row)}: {why_mixed(prompts[row], prompts[kept[0]], use)}")
         for event in happened:
             events[event].append(row)
 
@@ -166,8 +164,8 @@ def make_rows(
     return Rows(table, prompts, answers, others, kept)
 
 
-def mixed(first: Text, second: Text, use: Use) -> str:
-    """What to say where one of two prompts is text and the other a chat."""
+def why_mixed(first: Text, second: Text, use: Use) -> str:
+    """The cause and the fix, where one of two prompts is text and the other a chat."""
     if use.is_templated(first if isinstance(first, str) else str(second)):
         return (
             "some prompts have been through the chat template already, and others have not. Take the template's "
@@ -177,59 +175,8 @@ def mixed(first: Text, second: Text, use: Use) -> str:
     return "text and chat prompts are mixed. Set `use_chat_template: true`."
 
 
-def _refuse_shown_answer(answer_column: str, placed: Collection[str]) -> None:
-    for name in placed:
-        if name in (answer_column, answer_column.rpartition(".")[0]) or fold(name) == "solution":
-            raise InputError(
-                f"`{{{name}}}` in `prompt_template` shows the model the answer. Write `{{{{{name}}}}}` to keep it as "
-                "text, or set `dataset_allow: [shown_answer]` if the model is meant to see it."
-            )
-
-
 def _template(settings: DataSettings) -> Template:
     return Template(settings.prompt_template or "{prompt}")
-
-
-def _prompt_column(table: Table, settings: DataSettings, notes: list[str], optional: bool) -> str | None:
-    wanted = settings.dataset_prompt_column
-    found = columns.find_column(table, wanted)
-    if not found and wanted == DataSettings.dataset_prompt_column:
-        found = columns.guess_column(table, columns.USUAL_PROMPTS, "prompt", notes)
-        found = found or columns.guess_column(table, columns.RARER_PROMPTS, "prompt", notes)
-        if not found and optional:
-            notes.append(
-                f"{table.name} has no prompt column, so the prompts are what the environment's `reset` returns."
-            )
-            return None
-    if not found:
-        fix = "Set `dataset_prompt_column` to one of them, or add a header if the file has none."
-        raise columns.missing_column(table, wanted, fix)
-    return found
-
-
-def _answer_column(table: Table, settings: DataSettings, notes: list[str]) -> str | None:
-    wanted = settings.dataset_answer_column
-    if not wanted:
-        return None
-    choosing = wanted == AUTO
-    wanted = "solution" if choosing else wanted
-    if found := columns.find_column(table, wanted):
-        return columns.shortest_answer(table, found, notes) if choosing else found
-    if wanted != "solution":
-        raise columns.missing_column(table, wanted, "Set `dataset_answer_column` to one of them, or to null.")
-    found = columns.guess_column(table, columns.USUAL_ANSWERS, "answer", notes)
-    if not found and choosing:
-        found = columns.guess_column(table, columns.RARER_ANSWERS, "answer", notes)
-    if not found and (hint := nearest(wanted, table.columns) or nearest("answer", table.columns)):
-        notes.append(f"{table.name} has no answer column.{hint} If so, name it in `dataset_answer_column`.")
-    return found
-
-
-def _placeholder_column(table: Table, name: str) -> str:
-    if found := columns.find_column(table, name):
-        return found
-    fix = f"Correct `{{{name}}}` in `prompt_template`, or write `{{{{{name}}}}}` to keep it as text."
-    raise columns.missing_column(table, name, fix)
 
 
 def _prompt(
@@ -241,7 +188,7 @@ def _prompt(
     use: Use,
     happened: list[str],
 ) -> Text:
-    """What the policy is given for one row; empty if the row asks nothing."""
+    """What the policy is given for one row; empty if the row asks nothing. Events to report go into `happened`."""
     if isinstance(source, str):
         asked = source if "prompt" in template.names else "".join(texts.values())
         if not asked.strip():
@@ -279,56 +226,3 @@ def _prompt(
             messages = messages[1:]
         messages = [{"role": "system", "content": settings.system_prompt}, *messages]
     return messages
-
-
-def _answers(table: Table, name: str, settings: DataSettings, as_json: bool, notes: list[str]) -> list[str]:
-    cells, answers = table.values(name), []
-    if as_json:
-        _refuse_filled_objects(table, name)
-        return [_solution(cell) if _is_chat(cell) else as_text(cell) for cell in cells]
-    # A table can hold a list only as text. Unless every row has one, the brackets are part of the answer.
-    if table.delimiter and any(cells) and all(map(_is_written_list, filter(None, cells))):
-        notes.append(f"{table.name}: each cell of `{name}` is a list of one answer, so its brackets are left out.")
-        cells = [cell[2:-2].replace("\\\\", "\\") for cell in cells]
-    for row, cell in enumerate(cells):
-        try:
-            answer = _solution(columns.unwrapped(cell))
-        except InputError as error:
-            raise InputError(f"{table.place(row)}: {error}") from None
-        # A number in a typed file has a decimal point, whatever the texts beside it have.
-        if settings.dataset_decimal_comma and isinstance(columns.unwrapped(cell), str | list):
-            answer = with_points(answer)
-        answers.append(answer)
-    return answers
-
-
-def _refuse_filled_objects(table: Table, name: str) -> None:
-    """A typed column gives each object the keys of all the others, as nulls, which cannot be told from real ones."""
-    column = table.columns.get(name, table.columns.get(name.rpartition(".")[0]))
-    if isinstance(column, pa.ChunkedArray) and "struct<" in str(column.type):
-        for row, cell in enumerate(table.values(name)):
-            if not _is_chat(cell) and without_nulls(cell) != cell:
-                raise InputError(
-                    f"{table.place(row)}: the answer has null fields, which Parquet and Arrow also make of absent "
-                    f"ones. Store `{name}` as JSON text, or the rows as JSON Lines."
-                )
-
-
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and all(is_message(item) and "content" in item for item in cell)
-
-
-def _is_written_list(cell: Any) -> bool:
-    return isinstance(cell, str) and bool(WRITTEN_LIST.fullmatch(cell))
-
-
-def _solution(cell: Any) -> str:
-    """An answer as text. In a column of chat messages it is the final assistant turn."""
-    if isinstance(cell, dict | bytes) or (isinstance(cell, list) and not all(map(is_message, cell))):
-        raise InputError(
-            f"the answer is {as_text(cell)[:60]}, not one text or number. Point `dataset_answer_column` at another "
-            "column or a field (`column.field`), use the reward `json_match`, or set the key to null to pass the "
-            "column to your reward function as it is."
-        )
-    answer = read_prompt(cell)
-    return answer if isinstance(answer, str) else split_reply(answer)[1]

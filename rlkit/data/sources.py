@@ -32,6 +32,8 @@ def read_tables(settings: DataSettings, expected: Collection[str]) -> tuple[Tabl
     elif path := _local_file(name, "dataset_name"):
         splits = _file_splits(path, "train", _reading(settings, expected, "dataset_encoding"))
         train = _chosen(splits, settings, "dataset_train_split")
+        if config and (not settings.eval_dataset_name or os.path.isfile(settings.eval_dataset_name)):
+            train.notes.append(f"`dataset_config` has no effect: {name} is a single file.")
         if named_heldout:
             heldout = _chosen(splits, settings, "dataset_test_split")
     else:

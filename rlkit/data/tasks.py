@@ -87,6 +87,8 @@ TASKS: dict[str, Callable[[Random], Problem]] = {
     "keywords": keywords,
     "copying": copying,
 }
+# Their prompts stop in the middle of a text, so a chat model gets them bare too.
+TO_CONTINUE = ("reviews", "keywords", "copying")
 
 
 def generate(task: str) -> tuple[list[Problem], list[Problem]]:

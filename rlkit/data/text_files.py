@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, naming the files that only look like data."""
+"""From a file's bytes to its text, with a message of its own for each kind of file that is mistaken for data."""
 
 import gzip
 import json

@@ -1,6 +1,7 @@
 """Decide what a command means for a folder that may already hold a run."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -75,20 +76,31 @@ def defaults_of(folder: RunFolder) -> dict[str, Any]:
 
 def notes_on(defaults: dict[str, Any], recipe: Recipe, path: Path) -> list[str]:
     """Names the defaults that a user would notice. All of them go into the run's recipe.yaml."""
-    noticed = ("use_chat_template", "dataset_answer_column", "dataset_encoding")
     kept = {key: value for key, value in defaults.items() if key in READING_KEYS and key not in recipe.places}
-    named = ", ".join(f"`{line}`" for line in dump({key: kept[key] for key in noticed if key in kept}).splitlines())
-    how = f", with {named}" if kept.keys() & noticed else ""
+    named = ", ".join(f"`{key}: {value}`" for key, value in _noticeable(kept).items())
+    how = f", with {named}" if named else ""
     return [f"An earlier rlkit started {path}, so its data is read as it was then{how}."] if kept else []
 
 
+def _noticeable(defaults: dict[str, Any]) -> dict[str, str]:
+    """Those that change the text of prompts or answers, with their values as a recipe spells them."""
+    keys = ("use_chat_template", "dataset_answer_column", "dataset_encoding", "eval_dataset_encoding")
+    return {key: dump({key: defaults[key]}).partition(": ")[2].strip() for key in keys if key in defaults}
+
+
 def from_its_weights(folder: RunFolder) -> str:
-    """A sentence, with a space after it, on starting a new run where this one is. Empty if it has saved nothing."""
+    """How to start a new run where this one is, with a space after it. Empty if the run has saved nothing."""
     whole = folder.path if any(folder.path.glob("*.safetensors")) else None
     weights = whole if folder.facts().get("status") == "finished" else checkpoints.newest_complete(folder.path)
     if not (weights := weights or whole):
         return ""
-    return f"To go on from its weights, pass `--model_name_or_path {weights}` and a new `--output_dir`. "
+    flags = " ".join(f"--{key} {shlex.quote(value)}" for key, value in _noticeable(defaults_of(folder)).items())
+    reading = f"Add `{flags}` to keep its prompts and answers. " if flags else ""
+    return f"To go on from its weights, pass `--model_name_or_path {weights}` and a new `--output_dir`. {reading}"
+
+
+def _refusal(folder: RunFolder, what: str, fix: str) -> InputError:
+    return InputError(f"{folder.path} holds a run {what}. {fix} {from_its_weights(folder)}".strip())
 
 
 def _never_began(folder: RunFolder, facts: dict[str, Any]) -> bool:
@@ -126,12 +138,12 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
         differing += [key for key in LENGTH_KEYS if saved[key] != now[key]]
     if differing:
         changes = "; ".join(f"`{key}` was {saved[key]}, is {now[key]}" for key in differing)
-        raise InputError(f"{folder.path} holds a run with other settings: {changes}. {fix}")
+        raise _refusal(folder, f"with other settings: {changes}", fix)
     if data_change:
         if record.awaits_upgrade:
             saved_recipe = f"`rlkit train {folder.path / 'recipe.yaml'}` has the settings that it read its data with"
             fix = f"An earlier rlkit started it: {saved_recipe}. Or: {fix}"
-        raise InputError(f"{folder.path} holds a run whose {data_change}. {fix} {from_its_weights(folder)}".strip())
+        raise _refusal(folder, f"whose {data_change}", fix)
     return Standing(holds_run=True, finished=facts["status"] == "finished" and not longer)
 
 
@@ -150,11 +162,9 @@ def check_sources(folder: RunFolder, recipe: Recipe, sources: dict[str, list[str
             if saved_name and name and saved_digest and saved_digest == digest:
                 continue
             if not (saved_name and name and record.names_the_same(saved_name, name)):
-                raise InputError(
-                    f"{folder.path} holds a run with other settings: `{key}` was {saved}, is {wanted}. {fix}"
-                )
+                raise _refusal(folder, f"with other settings: `{key}` was {saved}, is {wanted}", fix)
             if saved_digest and digest and is_model_entry(key, name):  # a function may be edited, and that is recorded
-                raise InputError(f"{folder.path} holds a run whose `{key}`, {name}, had other files. {fix}")
+                raise _refusal(folder, f"whose `{key}`, {name}, had other files", fix)
 
 
 def _fit_batch(saved: dict[str, Any], processes: int, recipe: Recipe) -> list[str]:

@@ -46,7 +46,7 @@ def check_output_dir(recipe: Recipe, folder: RunFolder) -> None:
 
     model = (*MODEL_FILES, "training_args.bin")
     # Once it is a run's folder, a card that the user has edited is simply kept.
-    card = [CARD] * (CARD not in folder.ledger.entries() and not folder.ledger.owned("run.json"))
+    card = [] if CARD in folder.ledger.entries() or folder.ledger.owned("run.json") else [CARD]
     patterns = [*RUN_FILES, *model, *card]
     parts = {
         "critic": (args.has_critic, WEIGHTS),
@@ -55,8 +55,9 @@ def check_output_dir(recipe: Recipe, folder: RunFolder) -> None:
     }
     patterns += [f"{part}/{name}" for part, (written, names) in parts.items() if written for name in names]
     names = [path.relative_to(folder.path).as_posix() for name in patterns for path in folder.path.glob(name)]
-    plain = [name for name in patterns if not set(name) & set("*?")]  # for links that lead nowhere, and blocked folders
-    blocked = ["completions/table"] * args.log_completions
+    # `glob` misses a link that leads nowhere, and a file that stands where a folder must be.
+    plain = [name for name in patterns if not set(name) & set("*?")]
+    blocked = ["completions/table"] if args.log_completions else []
     folder.ledger.require_free([*names, *plain, *blocked, *checkpoint_names(folder.path)], ELSEWHERE)
 
 

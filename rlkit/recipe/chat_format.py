@@ -7,6 +7,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 
 from rlkit.data.chat_models import Markup, Render, closes_turns
 from rlkit.data.rows import Use
+from rlkit.data.tasks import TO_CONTINUE
 from rlkit.recipe.recipe import Recipe
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reward_set import as_list
@@ -23,11 +24,15 @@ def use_of(recipe: Recipe, config: PreTrainedConfig, chat: ChatTokenizer) -> Use
     json_answers = "json_match" in (recipe.run.reward_funcs or [])
     if not chat.processor.chat_template:
         return Use(json_answers=json_answers)
-    by_default = recipe.data.use_chat_template is None
-    # A recipe that gives a template of its own means it to be used.
-    wraps = by_default and (bool(recipe.run.chat_template) or is_chat_model(chat, _end_ids(recipe, config)))
+    wraps = recipe.data.use_chat_template is None and _wraps_by_default(recipe, config, chat)
     markup = Markup.of(_render(chat), list(chat.tokenizer.get_added_vocab()), chat.tokenizer.bos_token)
     return Use(wraps, markup.is_in, json_answers)
+
+
+def _wraps_by_default(recipe: Recipe, config: PreTrainedConfig, chat: ChatTokenizer) -> bool:
+    if recipe.run.chat_template:  # a recipe that gives a template of its own means it to be used
+        return True
+    return recipe.data.task not in TO_CONTINUE and is_chat_model(chat, _end_ids(recipe, config))
 
 
 def _render(chat: ChatTokenizer) -> Render:

@@ -1,11 +1,9 @@
-"""Check a recipe's models, data and rewards before any weights load, and then build its trainer."""
+"""Check a recipe's models, data and rewards before any weights load."""
 
-import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +17,10 @@ from rlkit.common.terminal import note
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.specs import Specs
 from rlkit.config.validation import check_choice
-from rlkit.data.prompts import Prompts, Text, Use, blank_prompt, blank_prompts, load_prompts
-from rlkit.jobs.alarms import MONITORS
+from rlkit.data.prompts import Prompts, Use, blank_prompt, blank_prompts, load_prompts
 from rlkit.recipe import model_checks
 from rlkit.recipe.chat_format import use_of
+from rlkit.recipe.prompt_lengths import prompt_limit, too_long
 from rlkit.recipe.recipe import Recipe, located
 from rlkit.rewards.golds import check_golds
 from rlkit.rewards.gym import gym_for
@@ -36,6 +34,10 @@ from rlkit.rollouts.turns import begin_episodes
 from rlkit.rollouts.types import Prompt
 from rlkit.usercode.loader import import_named
 from rlkit.usercode.reward_calls import name_of
+
+# The names of the monitors in `rlkit.jobs.alarms`, which this package may not import. A test keeps the two equal.
+ALARMS = """held_out_falls second_reward_falls ensemble_disagrees length_runs_away repetition one_answer
+    entropy_collapse kl_spike high_clipping flat_groups sampler_mismatch idle_critic""".split()
 
 
 @dataclass
@@ -79,10 +81,10 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
         model_checks.check_reference(recipe, config, tokenizer)
         rollout_func = _function(run.rollout_func, recipe) if run.rollout_func else None
         for name in run.stop_on_alarm if isinstance(run.stop_on_alarm, list) else []:
-            check_choice("stop_on_alarm", name, [*MONITORS, "hacking", "health"])
+            check_choice("stop_on_alarm", name, [*ALARMS, "hacking", "health"])
         if run.stop_on_alarm and not run.monitors:
             raise InputError("`stop_on_alarm` needs the monitors, and `monitors` is false.")
-        limit = _prompt_limit(recipe, config)
+        limit = prompt_limit(recipe, config)
 
     chat = ChatTokenizer(tokenizer, reveal(args.chat_template_kwargs or {}))
     prompts = _prompts(recipe, chat, use_of(recipe, config, chat), limit, environments)
@@ -98,7 +100,8 @@ def prepare(recipe: Recipe, to_train: bool = True) -> Prepared:
         if environments:
             check_environments(environments, prompts.train, lambda: tokenizer)
         if rollout_func is None:  # which may add columns of its own
-            _check_columns(prompts.train.column_names + ["environments"] * bool(run.environment), rewards, step_rewards)
+            added = ["environments"] if run.environment else []
+            _check_columns(prompts.train.column_names + added, rewards, step_rewards)
         check_golds(rewards, prompts.heldout, "held-out")
         if to_train:
             check_golds(rewards, prompts.train)
@@ -145,51 +148,11 @@ def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, enviro
     continued = bool(chat.template_options.get("continue_final_message"))
     return load_prompts(
         data,
-        lambda batch, tools=None: _too_long(batch, tools or [None] * len(batch), limit, chat, recipe),
+        lambda batch, tools=None: too_long(batch, tools or [None] * len(batch), limit, chat, recipe),
         continued,
         blank if environments and environments.kinds else None,
         use,
     )
-
-
-def _too_long(prompts: list[Text], tools: list[Any], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
-    """Only the start of a very long text is tokenized, since that may already be far over the limit."""
-    texts, verdicts = dict(enumerate(_rendered(prompts, tools, chat, recipe))), [False] * len(prompts)
-    size = 16 * limit + 1000
-    while texts and limit < math.inf:
-        starts = [text[: int(size)] for text in texts.values()]
-        encoded = chat.tokenizer(starts, add_special_tokens=isinstance(prompts[0], str), verbose=False)["input_ids"]
-        for (row, text), ids in zip(list(texts.items()), encoded, strict=True):
-            if len(text) <= size or len(ids) > 2 * limit + 100:
-                verdicts[row] = len(ids) > limit
-                del texts[row]
-        size *= 4
-    return verdicts
-
-
-def _rendered(prompts: list[Any], tools: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[str]:
-    if isinstance(prompts[0], str):
-        return prompts
-    if not chat.processor.chat_template:
-        raise InputError(
-            f"{recipe.name}: the prompts are chat messages, and `{recipe.model.model_name_or_path}` has no chat "
-            "template. Use text prompts without `system_prompt` and `use_chat_template`, or set `chat_template`."
-        )
-    texts = []
-    with located(recipe.name, {}):
-        for (_, cell), batch in groupby(zip(prompts, tools, strict=True), lambda row: (row[0][-1]["role"], row[1])):
-            texts += chat.for_row({"tools": cell}).apply_template([messages for messages, _ in batch], tokenize=False)
-    return texts
-
-
-def _prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:
-    context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
-    room = context - recipe.args.max_completion_length
-    if room < 1:
-        raise InputError(
-            f"`max_completion_length` leaves no room for a prompt in the model's {context} tokens. Lower it."
-        )
-    return min(room, recipe.run.max_prompt_length or room)
 
 
 def _function(name: str, recipe: Recipe) -> Callable:

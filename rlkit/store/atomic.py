@@ -1,6 +1,7 @@
 """Read and write files, so that a kill leaves the old content or the new, and a failure is one clear message."""
 
 import errno
+import hashlib
 import json
 import logging
 import math
@@ -64,11 +65,8 @@ def _error_number(error: Exception, draft: Path | None) -> int | None:
 
 def digest(path: Path) -> str:
     """Of the file's content. It finds damage and edits, and is no defence against forgery."""
-    hasher = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def inside(name: object) -> bool:
@@ -82,17 +80,17 @@ def checkpoints_in(run: Path) -> list[Path]:
     return [run / f"checkpoint-{step}" for step in sorted(filter(str.isdecimal, steps), key=int)]
 
 
-def _plain(value: Any) -> Any:
+def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(_plain(value), indent=indent, default=str)
+    return json.dumps(_finite(value), indent=indent, default=str)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -120,7 +118,7 @@ def append_lines(path: Path, records: Iterable[Any]) -> None:
     with writing(path), path.open("a+b") as file:
         file.seek(max(0, file.tell() - 1))
         cut_off = file.read(1) not in (b"", b"\n")  # by a kill or a full disk
-        file.write(b"\n" * cut_off + "".join(to_json(record) + "\n" for record in records).encode())
+        file.write((b"\n" if cut_off else b"") + "".join(to_json(record) + "\n" for record in records).encode())
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def seal(folder: Path, facts: dict[str, Any]) -> None:
 
 
 def manifest(folder: Path) -> dict[str, Any] | None:
-    """What a checkpoint says of itself; None if it was never finished, or that file is damaged."""
+    """complete.json; None if it was never finished, or that file is damaged."""
     facts = read_json(folder / MANIFEST)
     readable = isinstance(facts.get("format_version"), int) and isinstance(facts.get("files"), dict)
     return facts if readable else None
@@ -54,7 +54,7 @@ def damage(folder: Path, read: bool = True, skip: Sequence[str] = ()) -> str | N
 
 
 def _looks_whole(path: Path) -> bool:
-    """Format 1 has no digests. torch's files carry checksums of their own, and safetensors has only a header."""
+    """For format 1, which has no digests. torch's files carry checksums, and safetensors has only a header."""
     try:
         if path.suffix in (".pt", ".pth", ".bin"):
             with zipfile.ZipFile(path) as archive:

@@ -21,7 +21,8 @@ def _scaled_its_kl(saved: Settings) -> bool:
 
 def _trained_in_16_bits(saved: Settings) -> bool:
     dtype = (saved.get("model_init_kwargs") or {}).get("dtype", saved.get("dtype"))
-    return dtype in ("bfloat16", "float16", "auto") and not saved.get("use_peft")
+    trained_whole_layers = not saved.get("use_peft") or bool(saved.get("lora_modules_to_save"))
+    return dtype in ("bfloat16", "float16", "auto") and trained_whole_layers
 
 
 CORRECTIONS = {

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rlkit.common.errors import InputError
-from rlkit.store import file_names
+from rlkit.store import recognition
 from rlkit.store.atomic import append_lines, digest, inside, read_lines, write_text, writing
 
 PRIVATE = ".rlkit"  # rlkit's own subfolder: the record, the lock, and drafts
@@ -33,25 +33,25 @@ class Ledger:
         return self.folder / PRIVATE
 
     def begin(self) -> None:
-        """Make the folder and its record. It starts with what is surely rlkit's in a folder that has none."""
+        """Make the folder and its record. A new record starts with the files that can be recognised as rlkit's."""
         record = self.private / "files.jsonl"
         with writing(self.folder):
             if self._lines() is None:
-                lines = [{"file": name, "content": content} for name, content in self._inferred().items()]
+                lines = [{"file": name, "content": content} for name, content in self._recognised().items()]
                 self.private.mkdir(parents=True, exist_ok=True)
                 append_lines(record, [HEADER, *lines])
-            elif lapsed := self._lapsed(self._recorded()):
-                append_lines(record, [{"file": name, "content": None} for name in lapsed])
+            elif released := self._released(self._recorded()):
+                append_lines(record, [{"file": name, "content": None} for name in released])
 
     def entries(self) -> dict[str, set[str]]:
         """For each name, the contents that rlkit has written under it."""
         entries = self._recorded()
-        lapsed = self._lapsed(entries)
-        return {name: contents for name, contents in entries.items() if name not in lapsed}
+        released = self._released(entries)
+        return {name: contents for name, contents in entries.items() if name not in released}
 
-    def _lapsed(self, entries: dict[str, set[str]]) -> set[str]:
+    def _released(self, entries: dict[str, set[str]]) -> set[str]:
         """`rm -r run/*` leaves the record behind. The names of a run that is gone are free for the user's files."""
-        has_run = (self.folder / "run.json").exists() or file_names.is_saved_recipe(self.folder / "recipe.yaml")
+        has_run = (self.folder / "run.json").exists() or recognition.is_saved_recipe(self.folder / "recipe.yaml")
         if "run.json" not in entries or has_run:
             return set()
         return {name for name, contents in entries.items() if BY_NAME in contents}
@@ -59,7 +59,7 @@ class Ledger:
     def _recorded(self) -> dict[str, set[str]]:
         lines = self._lines()
         if lines is None:
-            return {name: {content} for name, content in self._inferred().items()}
+            return {name: {content} for name, content in self._recognised().items()}
         entries: dict[str, set[str]] = {}
         for line in lines:
             if line.get("content") and inside(line.get("file")):
@@ -75,7 +75,7 @@ class Ledger:
         return [name for name in names if self._is_ours(name, entries)]
 
     def foreign(self, names: Iterable[str]) -> list[str]:
-        """What stands in the way of writing these names."""
+        """The files of the user's that writing these names would replace, or that stand where a folder must be."""
         entries, found = self.entries(), []
         for name in names:
             if os.path.lexists(self.folder / name) and not self._is_ours(name, entries):
@@ -86,7 +86,7 @@ class Ledger:
 
     def require_free(self, names: Iterable[str], fix: str = "or choose another folder") -> None:
         if found := self.foreign(names):
-            shown = ", ".join(found[:12]) + f" and {len(found) - 12} more" * (len(found) > 12)
+            shown = ", ".join(found[:12]) + (f" and {len(found) - 12} more" if len(found) > 12 else "")
             raise Occupied(
                 f"{self.folder} holds files that rlkit would replace, and that it did not write or that have been "
                 f"changed since: {shown}. Move them away, {fix}."
@@ -184,8 +184,8 @@ class Ledger:
             )
         return None
 
-    def _inferred(self) -> dict[str, str]:
-        by_name, by_content = file_names.surely_ours(self.folder)
+    def _recognised(self) -> dict[str, str]:
+        by_name, by_content = recognition.recognised_files(self.folder)
         return dict.fromkeys(by_name, BY_NAME) | {name: digest(self.folder / name) for name in by_content}
 
 

@@ -18,8 +18,9 @@ from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, without_secrets
 from rlkit.store import migrations
 from rlkit.store.atomic import append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
-from rlkit.store.file_names import RECIPE_HEADER, is_saved_recipe
+from rlkit.store.file_names import RECIPE_HEADER
 from rlkit.store.ledger import Ledger
+from rlkit.store.recognition import is_saved_recipe
 from rlkit.store.record import Record
 from rlkit.store.relocation import PATH_KEYS, relocated
 from rlkit.store.versions import is_outdated, refuse_newer, stamped

@@ -145,7 +145,13 @@ def test_one_column_keeps_semicolons_and_line_separators(load):
     assert load("prompt\na; b\nc\u2028d\x0ce\n").train["prompt"] == ["a; b", "c\u2028d\x0ce"]
 
 
-@pytest.mark.parametrize("footer", ["Total,9", "TOTAL:,", "Grand total,=SUM(B2:B3)", "Sum,9\nAverage,4.5", "Summe,9"])
+@pytest.mark.parametrize(
+    "footer",
+    [
+        *("Total,9", "TOTAL:,", "Grand total,=SUM(B2:B3)", "Sum,9\nAverage,4.5", "Summe,9"),
+        *("Total (2 rows),9", "Total,9 points", "Total,9\nExported on 2024-03-05,"),
+    ],
+)
 def test_closing_rows_of_totals_are_left_out_and_named(load, footer):
     content = f"prompt,solution\n2+2?,4\n2+3?,5\n{footer}\n"
     prompts = load(content)

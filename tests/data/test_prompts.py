@@ -105,6 +105,7 @@ def test_a_hub_recipe_runs_on_files(load, write):
     )
     assert list(prompts.train) == [{"prompt": "a", "solution": "so\n#### 1"}]
     assert list(prompts.heldout) == [{"prompt": "b", "solution": "#### 2"}]
+    assert "`dataset_config` has no effect" in prompts.notes[0]
 
 
 @pytest.mark.parametrize(

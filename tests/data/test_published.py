@@ -53,6 +53,12 @@ def test_the_worked_solution_can_be_asked_for(load):
         ([r"\frac{1}{2}", "3/4"], ["2", "3"]),
         (["Paris", "Rome"], ["B", "C"]),
         (["The answer is 120", "It is 45"], ["8", "9"]),
+        ([r"\sqrt{2}"], ["2"]),
+        (["5!"], ["5"]),
+        (["x > 3"], ["x<3"]),
+        (["8 * 15 = 120"], ["8"]),
+        (["3*4"], ["8"]),
+        (["New York City"], ["8"]),
         (["8 * 15 = 120 #### 120", r"9 * 5 = \boxed{45}"], ["8", "9"]),
     ],
 )
@@ -73,10 +79,17 @@ def test_two_columns_of_other_answers_are_refused(load, refusal, solutions, answ
         ("She pays $8.00 in all", "8"),
         ("8.0", "8"),
         ("So the answer is (B).", "B"),
+        ("Add 3 and 4 together.", "7"),
+        ("Paris is the capital of France.", "B"),
+        ("7 has no divisors so it is prime.", "yes"),
+        ("3*4", "12"),
+        ("print(2**5)", "32"),
+        ("1/2", "0.5"),
     ],
 )
 def test_a_solution_beside_its_own_answer_loads(load, solution, answer):
-    assert load([{"prompt": "q", "solution": solution, "answer": answer}]).train["solution"] == [answer]
+    gold = solution if len(solution) == len(answer) else answer  # of two equally short columns, `solution` is taken
+    assert load([{"prompt": "q", "solution": solution, "answer": answer}]).train["solution"] == [gold]
 
 
 def test_two_bare_answers_that_differ_are_refused(refusal):
@@ -127,6 +140,7 @@ def test_stored_runs_rely_on_this_split(load):
         ("prompt\tanswer\na\t1.234,5\n", 2, "1.234,5"),
         ('prompt,answer\na,"0,125"\n', 2, "0,125"),
         ("prompt;answer\na;x = 3,5\n", 2, "3,5"),
+        ("prompt;answer\na;2*(1,5+x)\n", 2, "1,5"),
         ("prompt\tanswer\na\t3,5\n", 2, "3,5"),
         ('prompt,answer\na,"3,5"\n', 2, "3,5"),
         ("prompt|answer\na|Es sind 3,5 m2 in 2 Tagen\n", 2, "3,5"),
@@ -221,6 +235,45 @@ def test_options_that_the_prompt_leaves_out_are_refused(load, refusal, options):
     inline = row | {"question": "Which one swims? A) a fox B) an owl C) the cod D) one bee"}
     assert len(load([inline], use_chat_template=True).train) == 1
     assert "line 1201: the prompt leaves out" in refusal([*[inline] * 1200, row])
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        *(({name: ANIMALS}, name) for name in ("answers", "candidates", "option_list", "answerChoices", "animals")),
+        ({"meta": {"choices": ANIMALS}}, "meta.choices"),
+        ({f"sol{number}": text for number, text in enumerate(ANIMALS, 1)}, "sol1"),
+    ],
+)
+def test_options_are_found_by_their_shape_and_the_fix_shows_their_letters(load, refusal, options, named):
+    row = {"question": "Which one swims?", "answer": "C", **options}
+    message = refusal([row])
+    assert f"leaves out the options in `{named}`" in message
+    mended = load([row], prompt_template=json.loads(message.partition("prompt_template: ")[2].removesuffix("`.")))
+    assert "the cod" in mended.train[0]["prompt"] and "B" in mended.train[0]["prompt"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,a,b,c,answer\nHow many roots?,1,2,1,1\nAnd here?,1,0,1,0\nAnd here now?,1,0,-1,2\n",
+        "prompt,A,B,answer\nTwo and three?,2,3,5\n",
+        [{"prompt": "Write a poem.", "options": ["no_commas", "lowercase"]}],
+        [{"prompt": "Which? A) a fox B) the cod", "tags": ["zoology", "easy"], "answer": "B"}],
+        [{"prompt": "1+1?", "tags": ["sums", "easy"], "answer": 2}],
+        [{"prompt": "1+1? A. 1 B. 2 C. 3", "answer": 2}],
+        [{"prompt": "How many swim? A. a fox B. the cod", "answer": 1}],
+    ],
+)
+def test_what_only_looks_like_multiple_choice_loads(load, content):
+    assert len(load(content).train) == (len(content) if isinstance(content, list) else content.count("\n") - 1)
+
+
+def test_positions_are_refused_beside_an_odd_answer_and_among_inline_options(refusal):
+    question = "Which swims? A. a fox B. an owl C. the cod"
+    rows = [{"question": question, "choices": ANIMALS[:3], "answer": gold} for gold in (1, -1, 2)]
+    assert "are positions in `choices`" in refusal(rows)
+    assert "are positions in the prompt's options" in refusal([{"question": question, "answer": n} for n in (1, 2, 0)])
 
 
 def test_options_beside_a_nested_question_are_refused(refusal):

@@ -67,6 +67,11 @@ def test_a_chat_model_gets_its_template(prepared, end_in, keys, prompt):
     assert prepared(end_in, **keys).prompts.train[0]["prompt"] == prompt
 
 
+@pytest.mark.parametrize(("keys", "kind"), [({}, str), ({"use_chat_template": True}, list)])
+def test_a_task_that_is_text_to_continue_stays_bare_by_default(prepared, keys, kind):
+    assert type(prepared(task="reviews", dataset_name=None, **keys).prompts.train[0]["prompt"]) is kind
+
+
 @pytest.mark.parametrize(
     ("template", "token", "closes"),
     [

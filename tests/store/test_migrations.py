@@ -4,6 +4,7 @@ Its model is a chat model, its prompts are text, and its rows have a `solution` 
 """
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -149,6 +150,14 @@ def test_where_its_prompts_would_differ_the_message_says_how_to_go_on_from_its_w
     assert rlkit("train", "run/recipe.yaml") == 0
 
 
+def test_other_settings_are_refused_with_flags_that_go_on_from_its_weights_on_the_same_prompts(capsys):
+    edit("my.yaml", "vf_coef: 0.5", "")
+    assert rlkit("train", "my.yaml", "--learning_rate", 0.2) == 2
+    weights, reading = re.search(r"pass `(--model_name.*?)` .* Add `(.*?)`", capsys.readouterr().err).groups()
+    assert rlkit("train", "my.yaml", *weights.split(), *reading.split(), "--output_dir", "new", "--max_steps", 1) == 0
+    assert len({RunFolder(Path(name)).facts()["data_fingerprint"] for name in ("run", "new")}) == 1
+
+
 def test_files_that_were_taken_for_windows_1252_are_still_read_so():
     for name in ("train.jsonl", "test.jsonl"):
         Path(name).write_text(Path(name).read_text().replace("}", ', "note": "café"}'), encoding="cp1252")
@@ -192,6 +201,7 @@ def test_a_stored_sweep_gets_new_seeds_only_beside_runs_that_no_correction_appli
         ({"beta": 0, "zero_variance": "refill", "reward_funcs": ["accuracy"]}, ["refill", "checker"]),
         ({"beta": 0, "tools": ["mine.py:add"], "dtype": "bfloat16"}, ["turns", "precision"]),
         ({"beta": 0, "dtype": "bfloat16", "use_peft": True}, []),
+        ({"beta": 0, "dtype": "bfloat16", "use_peft": True, "lora_modules_to_save": ["lm_head"]}, ["precision"]),
     ],
 )
 def test_only_the_corrections_that_change_a_run_apply_to_it(settings, names):

@@ -1,0 +1,52 @@
+"""Which prompts are too long for a recipe's model."""
+
+import math
+from itertools import groupby
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from rlkit.common.errors import InputError
+from rlkit.data.chat import Text
+from rlkit.recipe.recipe import Recipe, located
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
+
+
+def too_long(prompts: list[Text], tools: list[Any], limit: float, chat: ChatTokenizer, recipe: Recipe) -> list[bool]:
+    """Only the start of a very long text is tokenized, since that may already be far over the limit."""
+    texts, verdicts = dict(enumerate(_rendered(prompts, tools, chat, recipe))), [False] * len(prompts)
+    size = 16 * limit + 1000
+    while texts and limit < math.inf:
+        starts = [text[: int(size)] for text in texts.values()]
+        encoded = chat.tokenizer(starts, add_special_tokens=isinstance(prompts[0], str), verbose=False)["input_ids"]
+        for (row, text), ids in zip(list(texts.items()), encoded, strict=True):
+            if len(text) <= size or len(ids) > 2 * limit + 100:
+                verdicts[row] = len(ids) > limit
+                del texts[row]
+        size *= 4
+    return verdicts
+
+
+def _rendered(prompts: list[Any], tools: list[Any], chat: ChatTokenizer, recipe: Recipe) -> list[str]:
+    if isinstance(prompts[0], str):
+        return prompts
+    if not chat.processor.chat_template:
+        raise InputError(
+            f"{recipe.name}: the prompts are chat messages, and `{recipe.model.model_name_or_path}` has no chat "
+            "template. Use text prompts without `system_prompt` and `use_chat_template`, or set `chat_template`."
+        )
+    texts = []
+    with located(recipe.name, {}):
+        for (_, cell), batch in groupby(zip(prompts, tools, strict=True), lambda row: (row[0][-1]["role"], row[1])):
+            texts += chat.for_row({"tools": cell}).apply_template([messages for messages, _ in batch], tokenize=False)
+    return texts
+
+
+def prompt_limit(recipe: Recipe, config: PreTrainedConfig) -> float:
+    context = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+    room = context - recipe.args.max_completion_length
+    if room < 1:
+        raise InputError(
+            f"`max_completion_length` leaves no room for a prompt in the model's {context} tokens. Lower it."
+        )
+    return min(room, recipe.run.max_prompt_length or room)
