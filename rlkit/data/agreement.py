@@ -46,8 +46,8 @@ def _has_another_result(solution: str, answer: str) -> bool:
     if MARKED_RESULT.search(solution):
         return True
     # An explanation or a program need not state its result. `It is 45` does, and `New York City` is no sentence.
-    words = len(solution.split())
-    is_explanation = (words > 2 and SENTENCE_END.search(solution)) or (words > 4 and not DIGIT.search(solution))
+    is_prose = len(solution.split()) > 2 and not solution.istitle()
+    is_explanation = is_prose and (SENTENCE_END.search(solution) or not DIGIT.search(solution))
     return not (is_explanation or PROGRAM.search(solution))
 
 
