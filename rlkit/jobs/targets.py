@@ -172,6 +172,12 @@ def _other_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
     return prompts.take(min(len(prompts), prepared.recipe.data.max_eval_samples))
 
 
+def without_its_start(target: Target) -> str:
+    """Advice for a run whose starting model cannot be loaded."""
+    command = f"rlkit eval {target.run}/recipe.yaml --model_name_or_path {target.weights}"
+    return f"To score the run's weights without their starting model, run `{command}`."
+
+
 def started_elsewhere(run: Path, recipe: Recipe) -> bool:
     key, model = "model_name_or_path", recipe.model
     [before] = RunFolder(run).facts().get("source_fingerprints", {}).get(key, [None])
