@@ -65,7 +65,7 @@ def check_update(
         options = {"processing_class": word_tokenizer(start.config.vocab_size)}
         trainer = make_trainer(folder, deepcopy(start), script, options, use_cpu=device == "cpu", **settings)
         trainer.remove_callback(PrinterCallback)
-        if not (trainer.policy.scorer.packs and trainer.policy.scorer.fused_head):
+        if not (trainer.policy.supports_packing and trainer.policy.scorer.fused_head):
             raise SystemExit("The fast path failed its start-up check on this GPU, for the reason above.")
         where = f"{name}, {'bfloat16' if bf16 else 'float32'}"
         results.append((f"sampler's log-probs: {where}", *check_sampler(trainer, start, bf16)))

@@ -68,7 +68,7 @@ class Evidence:
         for row in rows:
             ids, mask = padded([_whole(row)], "right", device)
             left = widest - len(row.prompt_ids) if side == "left" else 0
-            room = (left, 2 * ids.shape[1] * (side == "right"))
+            room = (left, 2 * ids.shape[1] if side == "right" else 0)
             ids, mask = (torch.nn.functional.pad(tensor, room) for tensor in (ids, mask))
             start = left + len(row.prompt_ids) - 1
             pieces.append(self.forward(ids, mask, autocast)[0, start : start + len(row.live)][torch.tensor(row.live)])

@@ -107,7 +107,7 @@ def describe_job(recipe: Recipe, gpus: int, prompt: int | None, capacity: float 
         on_cpu=not gpus,
         token_budget=args.sampling_token_budget,
         uses_vllm=args.use_vllm,
-        vllm_bytes=(args.use_vllm and args.vllm_mode == "colocate") * args.vllm_gpu_memory_utilization * capacity,
+        vllm_bytes=args.vllm_gpu_memory_utilization * capacity if args.use_vllm and args.vllm_mode == "colocate" else 0,
         vllm_sleeps=args.vllm_enable_sleep_mode,
         keeps_cache=args.compile_decoder,
     )
@@ -126,7 +126,7 @@ def recommend(job: Job, capacity: float) -> Advice:
             if memory(fitted)["peak"] <= room:
                 flags = f"--per_device_train_batch_size {size} --gradient_accumulation_steps {rows // size}"
                 flags += f" --steps_per_generation {job.rollout_rows // (size * job.gpus)}"
-                return Advice(name, fitted, flags + " --activation_checkpointing" * fitted.checkpointing)
+                return Advice(name, fitted, f"{flags} --activation_checkpointing" if fitted.checkpointing else flags)
     return Advice(None, None, _why_nothing_fits(replace(leanest, micro_batch=1), room))
 
 

@@ -46,7 +46,7 @@ def train(job):
         "processes": torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1,
         "wrapper": type(trainer.model_wrapped).__name__,
         "stages": [engine.zero_optimization_stage() for engine in engines if trainer.is_deepspeed_enabled],
-        "packs": trainer.policy.scorer.packs,
+        "packs": trainer.policy.supports_packing,
         "whole": sum(bool(getattr(weight, "ds_persist", True)) for weight in trainer.model.parameters()),
         "gradient": float(logged(trainer, "grad_norm")[0]),
         "held": gather_object([held]),

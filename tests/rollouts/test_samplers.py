@@ -11,8 +11,14 @@ import trl
 from trl.generation import vllm_generation
 from trl.generation.vllm_generation import VLLMGeneration
 
+from rlkit.jobs.inspector import inspector
+from rlkit.jobs.trainer_factory import build_trainer
 from rlkit.policy.token_choice import Key, Request
+from rlkit.recipe import inputs
+from rlkit.recipe.recipe import load_recipe
+from rlkit.rollouts.types import Prompt
 from tests.kit import oracle
+from tests.kit.commands import write_recipe
 from tests.kit.models import EOS, tiny
 from tests.kit.scripted import LIMIT, logged, make_trainer, numbered
 
@@ -76,6 +82,15 @@ def test_vllm_gets_each_prompt_once_and_new_weights_once_a_step(tmp_path, server
     evaluation = trainer.evaluate_prompts(numbered(2))
     assert [call if call == "weights" else call["n"] for call in server] == ["weights", 1]
     assert all(group.trajectories[0].exact for group in evaluation.greedy)
+
+
+def test_a_pipeline_without_a_trainer_asks_vllm_as_a_trainer_does(tmp_path, tiny_llama, server, monkeypatch):
+    monkeypatch.setattr(inputs, "missing_packages", lambda recipe: [])
+    settings = {"use_vllm": True, "vllm_mode": "server", "temperature": 0.7, "stop_token_id": 9}
+    for pipeline_of in (inspector, lambda prepared: build_trainer(prepared).pipeline):
+        pipeline = pipeline_of(inputs.prepare(load_recipe(write_recipe(tmp_path, tiny_llama, **settings))))
+        pipeline.source().draw([Prompt(0, 0, {"prompt": "1"})], 4)
+    assert server[:2] == server[2:] and server[1]["temperature"] == 0.7
 
 
 def test_vllm_takes_uneven_requests_with_their_own_budgets(tmp_path, server):

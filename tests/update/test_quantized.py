@@ -36,7 +36,7 @@ def test_the_update_is_that_of_the_dequantised_model(tmp_path, monkeypatch, chec
         state = getattr(weight, "quant_state", None)
         values = bitsandbytes.functional.dequantize_4bit(weight.data, state) if state else weight.data
         plain.get_parameter(name).data.copy_(values)
-    assert trainer.policy.scorer.packs and any(weight.dtype == torch.uint8 for weight in trainer.model.parameters())
+    assert trainer.policy.supports_packing and any(weight.dtype == torch.uint8 for weight in trainer.model.parameters())
     trainer.train()
     expected, _ = oracle.train(Spec(beta=0.1), Script(), plain)
     assert relative_error(adapter(trainer.model), adapter(expected), adapter(plain)) < TOLERANCE
