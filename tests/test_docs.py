@@ -168,6 +168,18 @@ def test_the_unit_tests_pay_only_for_code_that_passes_within_its_limits():
     assert scores == list(programs.values())
 
 
+def test_the_python_example(tiny_llama, capsys):
+    small = {"model_name_or_path": tiny_llama, "max_steps": 1, "max_eval_samples": 4, "eval_strategy": "no"}
+    recipe = yaml.safe_load((ROOT / "recipes" / "quickstart.yaml").read_text()) | small | {"eval_steps": None}
+    Path("quickstart").write_text(yaml.safe_dump(recipe))  # a file wins over the bundled name
+    made = runpy.run_path("study.py")
+    assert made["run"].settings["seed"] == 1 and Path("my-model/model.safetensors").is_file()
+    assert [(arm["name"], arm["n"]) for arm in made["study"].summary["arms"]] == [
+        ("zero_variance=keep", 3),
+        ("zero_variance=refill", 3),
+    ]
+
+
 def test_the_tutorials_commands(tiny_llama, capsys):
     recipe = yaml.safe_load(Path("words.yaml").read_text()) | {"model_name_or_path": tiny_llama, "max_steps": 2}
     Path("words.yaml").write_text(yaml.safe_dump(recipe | {"max_eval_samples": 4}))

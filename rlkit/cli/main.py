@@ -15,8 +15,9 @@ from rlkit.common.errors import InputError, RunError
 from rlkit.common.fast_imports import importing_libraries
 from rlkit.common.secrets import masked
 from rlkit.common.terminal import is_main_process, printable
+from rlkit.jobs.host import Unfinished, as_command
 
-# How long a process other than the main one leaves it to that one to report an error that they probably share.
+# The other processes wait this long before they print an error, since the main one probably prints the same.
 GRACE_SECONDS = 10
 
 
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(options, extra)
     except InputError as error:
         return _fail(str(error), 2)
+    except Unfinished as error:
+        return error.status
     except RunError as error:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
@@ -52,7 +55,7 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int:
 
     options.override_words = extra
     options.overrides = parse_overrides(extra)
-    with tidy_output():
+    with as_command(), tidy_output():
         with importing_libraries():
             command = import_module(f"rlkit.cli.{options.command}_command")
         return command.run(options)

@@ -61,7 +61,7 @@ def _assumptions(job: Job) -> list[str]:
         "Weights are not quantised, and attention is fused.",
         f"The optimizer keeps {job.optimizer_states} numbers a weight. No group is dropped or refilled.",
         f"A critic is as large as the policy. {USABLE:.0%} of the memory is usable. A GB is 1e9 bytes.",
-        *["A vLLM server needs GPUs of its own."] * (job.uses_vllm and not job.vllm_bytes),
+        *(["A vLLM server needs GPUs of its own."] if job.uses_vllm and not job.vllm_bytes else []),
     ]
 
 

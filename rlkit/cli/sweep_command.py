@@ -7,18 +7,19 @@ from rlkit.common.errors import InputError
 from rlkit.common.terminal import note, say, show_table
 from rlkit.compare.arms import concerns, prepare_arms
 from rlkit.compare.gradients import KINDS, compare_gradients, why_not
-from rlkit.compare.resources import Resources
-from rlkit.compare.sweep import run_sweep
+from rlkit.compare.sweep import sweep as run_sweep
 from rlkit.compare.sweep_file import Sweep, read_sweep
 
 
 def run(options: Namespace) -> int:
-    sweep = read_sweep(options.sweep, options.overrides)
     if options.gradients:
-        return _show_gradients(sweep, Path(options.checkpoint) if options.checkpoint else None)
+        checkpoint = Path(options.checkpoint) if options.checkpoint else None
+        return _show_gradients(read_sweep(options.sweep, options.overrides), checkpoint)
     if options.checkpoint:
         raise InputError("`--checkpoint` goes with `--gradients`. To train from it, set `model_name_or_path`.")
-    return run_sweep(sweep, Resources(options.jobs, options.gpus, options.accelerate_config, options.shard))
+    flags = {name: getattr(options, name) for name in ("jobs", "gpus", "accelerate_config", "shard")}
+    run_sweep(options.sweep, **flags, **options.overrides)
+    return 0
 
 
 def _show_gradients(sweep: Sweep, checkpoint: Path | None) -> int:

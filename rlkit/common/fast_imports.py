@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
-    """Their objects never die, so no garbage collection looks through them, now or later, in this process or a fork.
+    """Keep the garbage collector from scanning the objects that imports create, which live until the process ends.
 
     A process that already has torch is left alone, since it may hold a model that has yet to be collected.
     """

@@ -14,12 +14,17 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Thread
+from types import ModuleType
 from typing import Any
 
 import torch
+
+from rlkit.jobs.host import is_command
 
 LONGEST_TEMPORARY_PATH = 75  # the server's socket is 32 bytes further down, and a socket's path may have 107
 _PR_SET_PDEATHSIG = 1
@@ -42,12 +47,15 @@ class Forked:
 def launch(words: list[str], variables: dict[str, str], log: Path, config: str | None) -> subprocess.Popen | Forked:
     """Run `rlkit` with these arguments. It gets a session of its own, and so Ctrl-C once, from the scheduler."""
     environment = os.environ | variables
+    if not is_command():  # a run must find the modules that the caller has imported its functions from
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     has_socket = sys.platform == "linux" and len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_PATH
     if has_socket and not config and not torch.accelerator.is_available():
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["rlkit.compare.preloaded"])
         process = context.Process(target=_run_forked, args=(words, environment, log))
-        process.start()
+        with _without_main_module():
+            process.start()
         return Forked(process)
     command = [sys.executable]
     if config:
@@ -59,6 +67,18 @@ def launch(words: list[str], variables: dict[str, str], log: Path, config: str |
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
         options: dict[str, Any] = {"env": environment, "start_new_session": True, "preexec_fn": _stop_with_parent}
         return subprocess.Popen([*command, "-m", "rlkit", *words], **streams, **options)
+
+
+@contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A fork imports the caller's `__main__` again, which would run a script with no guard from its top."""
+    main, start_method = sys.modules["__main__"], multiprocessing.get_start_method(allow_none=True)
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        multiprocessing.set_start_method(start_method, force=True)  # starting a process fixes the default
 
 
 def _stop_with_parent() -> None:

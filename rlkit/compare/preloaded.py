@@ -1,11 +1,12 @@
-"""What the server of a sweep's forks does once, so that no run has to."""
+"""The imports that a sweep's fork server does once, so that the runs forked from it start at once."""
 
 from contextlib import suppress
 from importlib import import_module
 
 from rlkit.common.fast_imports import importing_libraries
 
-with importing_libraries():
+# The libraries read how much to print when they are imported.
+with import_module("rlkit.cli.quiet").tidy_output(), importing_libraries():
     for name in ("rlkit.cli.main", "rlkit.cli.train_command", "rlkit.compare.launcher"):
         import_module(name)
     # transformers builds this table of all architectures when it loads its first model. It is no public name.

@@ -6,7 +6,8 @@ import numpy as np
 
 from rlkit.compare.study import Run
 
-# A curve bends most before its first evaluation. There a reading is crude, unless it is this far along.
+# A learning curve bends most before its first evaluation, so a straight line is a crude guess there, unless the
+# place is at least this share of the way to that evaluation.
 NEAR = 0.8
 
 

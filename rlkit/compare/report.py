@@ -26,6 +26,7 @@ REPORT_FILES = (
     "samples.csv",
     *(f"figures/{name}.{kind}" for name in FIGURES for kind in FORMATS),
 )
+_TEMPLATES = Environment(loader=PackageLoader("rlkit.compare", "."), autoescape=True, undefined=StrictUndefined)
 
 
 def write_report(study: Study, folder: Path) -> None:
@@ -46,11 +47,7 @@ def write_report(study: Study, folder: Path) -> None:
         ]
         write_csv(draft / "samples.csv", ["prompt", "model", "completion", "reward"], answers)
 
-        loader = PackageLoader("rlkit.compare", ".")
-        template = Environment(loader=loader, autoescape=True, undefined=StrictUndefined).get_template(
-            "report.html.jinja"
-        )
-        page = template.render(
+        page = _TEMPLATES.get_template("report.html.jinja").render(
             title=study.title,
             lead=lead,
             caveats=summary["caveats"],
@@ -94,9 +91,10 @@ def _lead(study: Study, summary: dict[str, Any]) -> str:
         arms = [arm for arm in others if (arm["verdict"] if arm["pairs"] > 1 else "too few") == verdict]
         by = {arm["name"]: f" ({arm['difference']:+.3f})" if verdict in ("better", "worse") else "" for arm in arms}
         names = ", ".join(name + size for name, size in by.items()) if len(arms) <= NAMED_ARMS else f"{len(arms)} arms"
-        clauses += [f"{names} {'is' if len(arms) == 1 else 'are'} {said}"] * bool(arms)
+        if arms:
+            clauses.append(f"{names} {'is' if len(arms) == 1 else 'are'} {said}")
     is_tuned = all(arm.best_trial(study.metric) and not arm.is_untuned(study.metric) for arm in study.arms)
-    tuned = ", with every arm tuned" * (is_tuned and bool(study.searched))
+    tuned = ", with every arm tuned" if is_tuned and study.searched else ""
     return f"Against {baseline['name']} on held-out {metric}{tuned}: {'; '.join(clauses)}."
 
 
@@ -122,12 +120,13 @@ def _about(study: Study) -> dict[str, str]:
             f"{len(trials) // len(study.arms)} runs for each arm: {ranges}, "
             f"on {counted(len(study.arms[0].trials[0].runs), 'other seed')} and {size} other held-out prompts"
         )
+    looks = ", ".join(map(str, study.looks))
     rows = {
         "model": listed(run.settings.get("model_name_or_path") for run in runs),
         "data": listed(map(data, runs)),
         "held-out prompts": listed(run.evaluation.get("before", {}).get("n") for run in study.runs),
         "tuning": tuning,
-        "looks": f"after {', '.join(map(str, study.looks))} seeds, until a verdict is in" * (len(study.looks) > 1),
+        "looks": f"after {looks} seeds, until a verdict is in" if len(study.looks) > 1 else "",
         "hardware": listed(h.get("gpu") or h.get("device") for h in (run.facts.get("hardware", {}) for run in runs)),
         "versions": listed(map(versions, runs)),
     }
@@ -135,24 +134,15 @@ def _about(study: Study) -> dict[str, str]:
 
 
 def _unfinished(study: Study) -> TextTable:
-    rows = [
-        [arm.name, str(seed), run.status, run.facts.get("error") or ""]
-        for arm in study.arms
-        for seed, run in arm.runs.items()
-        if run.status != "finished"
-    ]
-    rows += [
-        [
-            f"{arm.name}, tuning {trial.name}",
-            run.path.name.removeprefix("seed-"),
-            run.status,
-            run.facts.get("error") or "",
-        ]
+    runs = [(arm.name, seed, run) for arm in study.arms for seed, run in arm.runs.items() if run.status != "finished"]
+    runs += [
+        (f"{arm.name}, tuning {trial.name}", int(run.path.name.removeprefix("seed-")), run)
         for arm in study.arms
         for trial in arm.trials
         for run in trial.runs
         if run.facts.get("error")
     ]
+    rows = [[name, str(seed), run.status, run.facts.get("error") or ""] for name, seed, run in runs]
     return TextTable("Runs that are not in the scores", ["arm", "seed", "status", "error"], rows)
 
 

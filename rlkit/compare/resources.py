@@ -2,8 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,6 +22,15 @@ class Resources:
     gpus: str | None = None
     accelerate_config: str | None = None
     shard: str = "0/1"
+
+    @classmethod
+    def of(cls, jobs: Any, gpus: Any, accelerate_config: Any, shard: Any) -> "Resources":
+        """From the command's flags, or from keywords in Python."""
+        if jobs is not None and (not isinstance(jobs, Integral) or jobs < 1):
+            raise InputError(f"`jobs` is the number of runs at a time, and cannot be {jobs!r}.")
+        if gpus is not None and not isinstance(gpus, str):
+            gpus = ",".join(map(str, gpus)) if isinstance(gpus, Iterable) else str(gpus)
+        return cls(jobs and int(jobs), gpus, accelerate_config and os.fspath(accelerate_config), str(shard))
 
     def processes_per_run(self) -> int:
         if not self.accelerate_config:

@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -84,7 +84,8 @@ class Scheduler:
             TextColumn("{task.description}", markup=False),
         )
         bar = Progress(*columns, console=console(), auto_refresh=False, disable=not console().is_terminal)
-        with on_stop_signals(self._stop), bar:
+        with on_stop_signals(self._stop), bar, ExitStack() as afterwards:
+            afterwards.callback(self._signal_runs)  # after an error, since the caller's process may live on
             task = bar.add_task("", total=self.total)
             while self.running or (self.waiting and not self.signal):
                 self._fill()
@@ -97,6 +98,9 @@ class Scheduler:
     def _stop(self, number: int, _: object) -> None:
         self.signal = number
         note("Stopping: the runs save first. Another signal, after a moment, stops them at once.")
+        self._signal_runs()
+
+    def _signal_runs(self) -> None:
         for _job, process in self.running.values():
             with suppress(ProcessLookupError):
                 # The whole group, since accelerate's one-process launcher would not pass it on.

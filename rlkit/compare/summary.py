@@ -75,7 +75,7 @@ def _at_equal_kl(study: Study) -> dict[str, Any] | None:
 
 
 def _unless_crude(row: dict[str, Any], pairs: Sequence[Sequence[Reading]]) -> dict[str, Any]:
-    """A straight line from the start underrates the faster arm, and the interval knows nothing of that."""
+    """Withholds the verdict if over a quarter of the pairs have a crude reading, which underrates the faster arm."""
     compared = row["verdict"] not in ("baseline", INCOMPARABLE)
     crude = compared and 4 * sum(any(one.crude for one in pair) for pair in pairs) > len(pairs)
     return row | {"crude": crude} | ({"verdict": "unclear", "seeds_needed": None} if crude else {})

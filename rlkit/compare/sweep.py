@@ -1,6 +1,8 @@
 """A sweep from its file to its report: tune each arm, run the seeds, and add more while a verdict is open."""
 
+import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,14 @@ from rlkit.common.yaml_file import layer_of
 from rlkit.compare.arms import concerns, outdated_runs, prepare_arm, prepare_arms, unfinished_runs
 from rlkit.compare.report import REPORT_FILES, write_report
 from rlkit.compare.resources import Resources
+from rlkit.compare.results import SweepResult
 from rlkit.compare.scheduler import Scheduler, SweepJob
 from rlkit.compare.study import Run, read_study
 from rlkit.compare.summary import open_arms
-from rlkit.compare.sweep_file import Sweep, folder_name
+from rlkit.compare.sweep_file import Sweep, folder_name, read_sweep
+from rlkit.jobs.host import Unfinished, borrowed_process
+from rlkit.jobs.keywords import Source, overrides_of, source_of
+from rlkit.jobs.stop_signals import stopped_by
 from rlkit.recipe.handover import hand_over
 from rlkit.recipe.inputs import Prepared
 from rlkit.store.atomic import read_json
@@ -96,8 +102,28 @@ class Stages:
             raise Paused(f"The next stage waits for {counted(len(waiting), 'run')} to end. Then run each shard again.")
 
 
-def run_sweep(sweep: Sweep, resources: Resources) -> int:
-    """Returns the exit status: 1 if a run of this shard did not finish."""
+@borrowed_process()
+def sweep(
+    source: Source,
+    /,
+    *,
+    jobs: int | None = None,
+    gpus: str | Sequence[int] | None = None,
+    accelerate_config: str | os.PathLike | None = None,
+    shard: str = "0/1",
+    **keys: Any,
+) -> SweepResult:
+    """Train every arm with every seed, and compare the arms. `source` is a path, a bundled name or a dict.
+
+    `keys` are the sweep's own, or recipe keys for all arms. The named arguments are the flags of `rlkit sweep`.
+    """
+    overrides = overrides_of(keys, "rlkit.sweep", in_process=False)
+    design = read_sweep(source_of(source, "rlkit.sweep", in_process=False), overrides)
+    _run_stages(design, Resources.of(jobs, gpus, accelerate_config, shard))
+    return SweepResult(design.output_dir)
+
+
+def _run_stages(sweep: Sweep, resources: Resources) -> None:
     stages = Stages(sweep, resources.own_share(), Scheduler(resources.slots(), resources.accelerate_config))
     processes = resources.processes_per_run()
     arms = prepare_arms(sweep, processes)
@@ -115,23 +141,23 @@ def run_sweep(sweep: Sweep, resources: Resources) -> int:
     except Paused as pause:
         say(str(pause))
         if stages.scheduler.signal:
-            return 128 + stages.scheduler.signal
+            raise stopped_by(stages.scheduler.signal) from None
     write_report(read_study([sweep.output_dir]), sweep.output_dir)
-    return int(any(Run.read(path).status != "finished" for path in stages.own))
+    if unfinished := [path for path in stages.own if Run.read(path).status != "finished"]:
+        raise Unfinished(
+            f"{counted(len(unfinished), 'run')} of the sweep did not finish: see {unfinished[0]}.log. "
+            f"`rlkit.load` opens the others' results in {sweep.output_dir}."
+        )
 
 
 def _size(sweep: Sweep) -> str:
     arms, trials, seeds = len(sweep.arms), len(sweep.trials), len(sweep.seeds)
     least = arms * (seeds + trials * len(sweep.tuning_seeds))
-    parts = [f"{_several(arms, 'arm')} x {_several(seeds, 'seed')}"]
+    parts = [f"{counted(arms, 'arm')} x {counted(seeds, 'seed')}"]
     if trials:
-        parts += [f"after tuning each on {_several(trials, 'setting')} x {_several(len(sweep.tuning_seeds), 'seed')}"]
+        parts += [f"after tuning each on {counted(trials, 'setting')} x {counted(len(sweep.tuning_seeds), 'seed')}"]
     most = f", and up to {least + arms * len(sweep.added_seeds)} if verdicts stay open" if sweep.added_seeds else ""
-    return f"{', '.join(parts)}: {_several(least, 'run')}{most}."
-
-
-def _several(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{', '.join(parts)}: {counted(least, 'run')}{most}."
 
 
 def _tuned(stages: Stages, processes: int) -> list[Cell]:
@@ -192,7 +218,7 @@ def _compare(stages: Stages, cells: list[Cell]) -> None:
 
 
 def _write_manifest(sweep: Sweep) -> None:
-    """It holds the design, and no score, so every shard writes the same."""
+    """sweep.json holds the design and no score, so every shard writes the same file."""
     folder = sweep.output_dir
     if (folder / "run.json").exists():
         raise InputError(f"`output_dir` {folder} holds a run. Give the sweep a folder of its own.")

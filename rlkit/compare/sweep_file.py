@@ -11,7 +11,7 @@ from typing import Any
 from rlkit.common.errors import InputError, nearest
 from rlkit.common.secrets import conceal, without_secrets
 from rlkit.common.statistics import MOST_SEEDS
-from rlkit.common.yaml_file import Entry, Layer, read_mapping
+from rlkit.common.yaml_file import Entry, Layer, layer_of, read_mapping
 from rlkit.recipe.bundled import locate
 
 KEYS = "base output_dir seeds set grid arms metric baseline tune tuning_seeds max_seeds margin".split()
@@ -21,7 +21,7 @@ MOST_RUNS = 10_000
 
 @dataclass
 class Sweep:
-    base: Path
+    base: Path | dict[str, Any]
     output_dir: Path
     seeds: list[int]
     shared: list[Layer]  # `set`, and then the command line
@@ -54,10 +54,11 @@ def folder_name(arm: str) -> str:
     return arm if safe == arm and not reserved else f"{safe}-{hashlib.sha256(arm.encode()).hexdigest()[:6]}"
 
 
-def read_sweep(source: str, overrides: Layer) -> Sweep:
+def read_sweep(source: str | dict[str, Any], overrides: Layer) -> Sweep:
     """`overrides` may hold the sweep's own keys, and recipe keys for all arms."""
-    path = locate(source, prefix="sweeps/")
-    entries = read_mapping(path) | {key: entry for key, entry in overrides.items() if key in KEYS}
+    path = Path("sweep") if isinstance(source, dict) else locate(source, prefix="sweeps/")
+    entries = layer_of(source, "sweep") if isinstance(source, dict) else read_mapping(path)
+    entries |= {key: entry for key, entry in overrides.items() if key in KEYS}
     for key, entry in entries.items():
         if key not in KEYS:
             hint = nearest(key, KEYS) or f" A sweep has {', '.join(KEYS)}; recipe keys go under `set`."
@@ -87,21 +88,32 @@ def read_sweep(source: str, overrides: Layer) -> Sweep:
     tune, tuning_seeds = _tuning(entries, seeds, len(arms))
     _check_ownership(shared, arms, tune)
     arms = _baseline_first(arms, entries.get("baseline"))
-    metric = _text(entries["metric"]) if "metric" in entries else None
-    try:
-        base = locate(_text(entries["base"]), [path.parent])
-        base = locate(_text(entries["base"]).removesuffix(".yaml")) if base == path else base
-    except InputError as error:
-        raise InputError(f"{entries['base'].place}: {error}") from None
-    output = Path(_text(entries["output_dir"]) if "output_dir" in entries else f"outputs/{path.stem}").expanduser()
-    values = {key: [entry.value for entry in options] for key, options in shown.items()}
-    sequence = (
-        tune,
-        tuning_seeds,
-        _added_seeds(entries.get("max_seeds"), seeds, tuning_seeds),
-        _margin(entries.get("margin")),
+    output = _text(entries["output_dir"]) if "output_dir" in entries else f"outputs/{path.stem}"
+    return Sweep(
+        base=_base(entries["base"], path),
+        output_dir=Path(output).expanduser(),
+        seeds=seeds,
+        shared=shared,
+        arms=arms,
+        settings={name: settings[name] for name in arms},
+        grid={key: [entry.value for entry in options] for key, options in shown.items()},
+        metric=_text(entries["metric"]) if "metric" in entries else None,
+        tune=tune,
+        tuning_seeds=tuning_seeds,
+        added_seeds=_added_seeds(entries.get("max_seeds"), seeds, tuning_seeds),
+        margin=_margin(entries.get("margin")),
     )
-    return Sweep(base, output, seeds, shared, arms, {name: settings[name] for name in arms}, values, metric, *sequence)
+
+
+def _base(entry: Entry, sweep: Path) -> Path | dict[str, Any]:
+    """A recipe's file, or its keys. A sweep may be named like the bundled recipe that it stands on."""
+    if isinstance(entry.value, dict):
+        return entry.value
+    try:
+        found = locate(_text(entry), [sweep.parent])
+        return locate(_text(entry).removesuffix(".yaml")) if found == sweep else found
+    except InputError as error:
+        raise InputError(f"{entry.place}: {error}") from None
 
 
 def _shown(key: str, entry: Entry, number: int) -> Entry:

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from rlkit.store.atomic import to_json, write_text
 
 CSV_COLUMNS = """name settings n mean low high difference difference_low difference_high verdict seeds_needed steps
     sampled_tokens tuned start kl with_prompts_low with_prompts_high""".split()
-Columns = dict[str, Callable[[dict[str, Any]], str]]  # each title, with what gives an arm's cell
 
 
 @dataclass
@@ -51,24 +50,26 @@ def _number(value: float | None, form: str = "{:.3f}") -> str:
     return "-" if value is None else form.format(value)
 
 
-def _columns(title: str, arms: list[dict[str, Any]], columns: Columns) -> TextTable:
-    """A column that would be empty for every arm is left out."""
-    cells = {name: [*map(cell, arms)] for name, cell in columns.items()}
-    shown = {name: texts for name, texts in cells.items() if {*texts} - {"", "-", "baseline"} or name == "arm"}
-    return TextTable(title, list(shown), [list(row) for row in zip(*shown.values(), strict=True)])
+def _table(title: str, rows: list[dict[str, str]]) -> TextTable:
+    """From each arm's cells by their column. A column that would be empty for every arm is left out."""
+    header = [name for name in rows[0] if name == "arm" or {row[name] for row in rows} - {"", "-", "baseline"}]
+    return TextTable(title, header, [[row[name] for name in header] for row in rows])
 
 
 def _arms(title: str, metric: str, arms: list[dict[str, Any]]) -> TextTable:
-    columns: Columns = {
-        "arm": lambda arm: arm["name"],
-        "seeds": lambda arm: str(arm["n"]),
-        "at the start": lambda arm: _number(arm.get("start")),
-        f"held-out {title_of(metric)} [95%]": lambda arm: with_interval(arm["mean"], arm["low"], arm["high"]),
-        "difference [95%, corrected]": _difference,
-        "also over prompts": _over_prompts,
-        "verdict": _verdict,
-    }
-    return _columns(title, arms, columns)
+    rows = [
+        {
+            "arm": arm["name"],
+            "seeds": str(arm["n"]),
+            "at the start": _number(arm.get("start")),
+            f"held-out {title_of(metric)} [95%]": with_interval(arm["mean"], arm["low"], arm["high"]),
+            "difference [95%, corrected]": _difference(arm),
+            "also over prompts": _over_prompts(arm),
+            "verdict": _verdict(arm),
+        }
+        for arm in arms
+    ]
+    return _table(title, rows)
 
 
 def _over_prompts(arm: dict[str, Any]) -> str:
@@ -79,26 +80,28 @@ def _over_prompts(arm: dict[str, Any]) -> str:
 def _details(arms: list[dict[str, Any]]) -> TextTable:
     """Means over the seeds. Where the KL was not scored on held-out prompts, the last logged one stands in."""
     held_out = any(arm["kl"] is not None for arm in arms)
-    columns: Columns = {"arm": lambda arm: arm["name"]}
-    for key in dict.fromkeys(key for arm in arms for key in arm["tuned"]):
-        columns[f"tuned {key}"] = lambda arm, key=key: str(arm["tuned"].get(key, "-"))  # type: ignore[misc]
-    for name in dict.fromkeys(name for arm in arms for name in arm["rewards"]):
-        columns[f"{name} reward"] = lambda arm, name=name: _number(arm["rewards"].get(name))  # type: ignore[misc]
-    columns |= {
-        "final KL" if held_out else "final KL in training": lambda arm: _number(
-            arm["kl" if held_out else "training_kl"]
-        ),
-        "length": lambda arm: _number(arm["length"], "{:.1f}"),
-        "steps": lambda arm: _number(arm["steps"], "{:,.0f}"),
-        "sampled tokens": lambda arm: _number(arm["sampled_tokens"], "{:,.0f}"),
-    }
-    return _columns("Where the arms ended" if len(arms) > 1 else "Where it ended", arms, columns)
+    tuned, rewards = (dict.fromkeys(key for arm in arms for key in arm[part]) for part in ("tuned", "rewards"))
+    rows = [
+        {
+            "arm": arm["name"],
+            **{f"tuned {key}": str(arm["tuned"].get(key, "-")) for key in tuned},
+            **{f"{name} reward": _number(arm["rewards"].get(name)) for name in rewards},
+            "final KL" if held_out else "final KL in training": _number(arm["kl" if held_out else "training_kl"]),
+            "length": _number(arm["length"], "{:.1f}"),
+            "steps": _number(arm["steps"], "{:,.0f}"),
+            "sampled tokens": _number(arm["sampled_tokens"], "{:,.0f}"),
+        }
+        for arm in arms
+    ]
+    return _table("Where the arms ended" if len(arms) > 1 else "Where it ended", rows)
 
 
 def summary_tables(summary: dict[str, Any]) -> list[TextTable]:
     """The final scores first. A comparison at an equal budget is shown where the arms spent different ones."""
     metric, arms = summary["metric"], summary["arms"]
-    tables = [_arms("At the end of training", metric, arms)] + [_details(arms)] * any(arm["n"] for arm in arms)
+    tables = [_arms("At the end of training", metric, arms)]
+    if any(arm["n"] for arm in arms):
+        tables.append(_details(arms))
     if len({effect["key"] for effect in summary["main_effects"]}) > 1:
         rows = [
             [effect["key"], f"{effect['value']} against {effect['against']}", _difference(effect), _verdict(effect)]
@@ -109,14 +112,17 @@ def summary_tables(summary: dict[str, Any]) -> list[TextTable]:
         if len({arm[spent] for arm in arms} - {None}) > 1:
             tables.append(_arms(f"At {summary[name]['budget']:,.0f} {unit}", metric, summary[name]["arms"]))
     if equal := summary["equal_kl"]:
-        columns: Columns = {
-            "arm": lambda arm: arm["name"],
-            "seeds": lambda arm: str(arm["pairs"]),
-            "mean KL": lambda arm: _number(arm["kl"]),
-            "difference [95%, corrected]": _difference,
-            "verdict": _verdict,
-        }
-        tables.append(_columns(f"At equal held-out KL, against {arms[0]['name']}", equal["arms"], columns))
+        cells = [
+            {
+                "arm": arm["name"],
+                "seeds": str(arm["pairs"]),
+                "mean KL": _number(arm["kl"]),
+                "difference [95%, corrected]": _difference(arm),
+                "verdict": _verdict(arm),
+            }
+            for arm in equal["arms"]
+        ]
+        tables.append(_table(f"At equal held-out KL, against {arms[0]['name']}", cells))
     return tables
 
 

@@ -10,8 +10,8 @@ from huggingface_hub import ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.common import yaml_file
+from rlkit.common.python_objects import is_object_name
 from rlkit.jobs.resume import FREE_KEYS
-from rlkit.jobs.scores import score_rows
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.key_types import FIELDS
 from rlkit.store import checkpoints
@@ -22,8 +22,10 @@ from rlkit.store.run_folder import RunFolder
 def model_card(run: RunFolder, weights: Path, name: str) -> str:
     """`name` is what `from_pretrained` takes. The run's scores are given only for the weights that earned them."""
     saved, facts = run.settings(), run.facts()
+    if is_object_name(saved.get("dataset_name")):
+        del saved["dataset_name"]
     start = saved["model_name_or_path"]
-    base = _public(adapter_base(start) or start)
+    base = _public(adapter_base(start) or start) if start else "a model that was given in Python"
     settings = {key: _public(value, key in PATH_KEYS) for key, value in saved.items() if _matters(key, value)}
     step = checkpoints.step_of(weights) if weights.name.startswith("checkpoint-") else None
     last_is_kept = not saved.get("load_best_model_at_end")
@@ -54,6 +56,22 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))]),
         versions=facts.get("versions", {}),
     )
+
+
+def score_rows(evaluation: dict[str, Any]) -> list[list[str]]:
+    """Each has a title, and the score before and after training."""
+    sides = {name: evaluation[name] for name in ("before", "after") if name in evaluation}
+    last = evaluation["after"]
+
+    def row(title: str, form: str, *path: str) -> list[str]:
+        values = [side[path[0]][path[1]] if path[1:] else side[path[0]] for side in sides.values()]
+        return [title, *("-" if value is None else form.format(value) for value in values)]
+
+    rows = [row("greedy accuracy", "{:.1%}", "accuracy")] if "accuracy" in last else []
+    rows.append(row("reward of samples", "{:.3f}", "reward"))
+    rows += [row(f"  {name}", "{:.3f}", "rewards", name) for name in last["rewards"] if len(last["rewards"]) > 1]
+    rows.append(row("length in tokens", "{:.1f}", "length"))
+    return rows
 
 
 def _matters(key: str, value: Any) -> bool:

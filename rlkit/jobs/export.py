@@ -1,7 +1,7 @@
 """Turn a run or a checkpoint into one whole model, which plain transformers loads."""
 
 import gc
-from dataclasses import dataclass
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +14,46 @@ from trl import get_quantization_config
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlkit.common.errors import InputError, RunError
+from rlkit.common.terminal import note, say
 from rlkit.common.yaml_file import layer_of
 from rlkit.jobs.card import model_card
+from rlkit.jobs.host import borrowed_process
 from rlkit.jobs.targets import SCORING, run_of, started_elsewhere, weights_in
+from rlkit.jobs.trainer_folder import is_trainers, known_start, saved_weights
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.weights import load_model
 from rlkit.recipe.model_checks import check_has_weights, read_tokenizer
 from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.rollouts.reward_set import as_list
+from rlkit.store.file_names import MODEL_FILES, WEIGHTS
 from rlkit.store.ledger import CARD, Ledger
 from rlkit.store.run_folder import RunFolder
-from rlkit.trainers.saver import MODEL_FILES, WEIGHTS
 
+PRECISIONS = ("float32", "bfloat16", "float16")
 PROBE_TOKENS = 32
 TOLERANCE = 1e-3  # of the logits' size; float32 rounding is far smaller
 
 
-@dataclass(frozen=True)
-class Exported:
-    weights: Path
-    gap: float  # the largest difference in the logits from the trained model's
-    survives: float | None  # the share of the update that is left in a narrower precision
-    kept_entries: float | None  # the share of the changed weights that still differ from the start
-
-
-def export(source: Path, folder: Path, dtype: str) -> Exported:
+@borrowed_process()
+def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str = "float32") -> Path:
     """Merging is done on the CPU in float32, whatever the run trained in."""
+    if dtype not in PRECISIONS:
+        raise InputError(f"`dtype` cannot be `{dtype}`. The choices: {', '.join(PRECISIONS)}.")
+    source, folder = Path(source).expanduser(), Path(folder).expanduser()
     run = run_of(source)
     if run is None:
         raise InputError(f"{source} is no run and no checkpoint of one. Name the `output_dir` of `rlkit train`.")
     if run_of(folder) or RunFolder(folder).facts():
         raise InputError(f"{folder} holds a run, or is part of one. Export into a folder of its own.")
-    ledger, weights = Ledger(folder), weights_in(source, run)
+    ledger, weights = Ledger(folder), (saved_weights if is_trainers(run) else weights_in)(source, run)
     ledger.require_free(
         [CARD, *(path.relative_to(folder).as_posix() for name in MODEL_FILES for path in folder.glob(name))]
     )
     check_has_weights("model", str(weights))
     trained_in = {"use_cpu": True, "dtype": RunFolder(run).settings().get("dtype")}
+    if is_trainers(run):  # with no start to name, the weights stand in for it, and show no update
+        trained_in["model_name_or_path"] = known_start(run, weights) or os.path.abspath(weights)
     recipe = load_recipe(run / "recipe.yaml", [layer_of(SCORING | trained_in, "rlkit export")])
     start = recipe.model.model_name_or_path
     sources = [start, adapter_base(start), recipe.args.ref_model_name_or_path]
@@ -69,7 +71,7 @@ def export(source: Path, folder: Path, dtype: str) -> Exported:
     model, allowed = _merged(trained), TOLERANCE * max(1.0, float(expected.abs().max()))
     if (gap := _gap(_logits(model), expected)) > allowed:
         raise RunError(f"Merging moved the logits by {gap:.2g}, so nothing was exported. Use the adapter in {weights}.")
-    survival = _survival(model, recipe, getattr(torch, dtype)) if has_start and dtype != "float32" else (None, None)
+    survival = _survival(model, recipe, getattr(torch, dtype)) if has_start and dtype != "float32" else None
 
     with ledger.drafting("export", WEIGHTS) as draft:
         tokenizer = _saved_tokenizer(weights, recipe)
@@ -82,7 +84,24 @@ def export(source: Path, folder: Path, dtype: str) -> Exported:
         again = load_model(str(draft), **_options(recipe))
         if (gap := _gap(_logits(again), expected)) > allowed and dtype == "float32":
             raise RunError(f"The saved model's logits are off by {gap:.2g}, so nothing was exported.")
-    return Exported(weights, gap, *survival)
+    say(f"Exported {weights} in {dtype}. Its logits are within {gap:.2g} of the trained model's.")
+    if dtype != "float32":
+        _show_survival(survival)
+    say(f"The model is in {folder}", "bold")
+    return folder
+
+
+def _show_survival(survival: tuple[float, float] | None) -> None:
+    if survival is None:
+        note("How much of the update survives the rounding is not known: there is no starting model that differs.")
+        return
+    survives, kept = survival
+    say(
+        f"{survives:.0%} of the update survives the rounding. "
+        f"Of the weights that training changed, {kept:.0%} still differ from the start."
+    )
+    if survives < 0.9:
+        note("Warning: rounding has cost much of what was learnt. Export without `--dtype` to keep it all.")
 
 
 def _options(recipe: Recipe) -> dict[str, Any]:
@@ -130,7 +149,7 @@ def _gap(first: Tensor, second: Tensor) -> float:
 
 
 @torch.no_grad()
-def _survival(model: PreTrainedModel, recipe: Recipe, dtype: torch.dtype) -> tuple[float | None, float | None]:
+def _survival(model: PreTrainedModel, recipe: Recipe, dtype: torch.dtype) -> tuple[float, float] | None:
     """1 less the rounding's squared error over the update's square, and the share of entries not rounded away."""
     before = dict(_merged(_load(recipe.model.model_name_or_path, recipe)).named_parameters(remove_duplicate=False))
     sums = torch.zeros(4, dtype=torch.float64)
@@ -139,7 +158,7 @@ def _survival(model: PreTrainedModel, recipe: Recipe, dtype: torch.dtype) -> tup
             update, error = weight - before[name], weight.to(dtype).float() - weight
             kept = weight.to(dtype) != before[name].to(dtype)
             sums += torch.stack([error.square().sum(), update.square().sum(), kept.sum(), (update != 0).sum()])
-    return (max(0.0, float(1 - sums[0] / sums[1])), float(sums[2] / sums[3])) if sums[3] else (None, None)
+    return (max(0.0, float(1 - sums[0] / sums[1])), float(sums[2] / sums[3])) if sums[3] else None
 
 
 def _saved_tokenizer(weights: Path, recipe: Recipe) -> Any:

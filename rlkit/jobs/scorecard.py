@@ -10,11 +10,11 @@ import torch
 from datasets import Dataset
 
 from rlkit.common.statistics import Estimate, estimate, pass_at_k, share
-from rlkit.jobs.recorder import turn_records
 from rlkit.objective.reward_terms import repeated_share
 from rlkit.rollouts.evaluation import Evaluation
 from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.log import as_shown
+from rlkit.rollouts.records import turn_records
 from rlkit.rollouts.types import Group, Outcome, outcomes_of
 from rlkit.update.divergence import divergence
 from rlkit.update.pipeline import Pipeline

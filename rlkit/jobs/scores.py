@@ -5,22 +5,15 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import excerpt, say, show_table
-from rlkit.jobs.recorder import row_record
+from rlkit.jobs.card import score_rows
+from rlkit.rollouts.records import scores_record
 from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 
 def score_held_out(trainer: GRPOTrainer) -> dict[str, Any]:
     """One side of eval.json. Every process must call this, and only the main one gets the examples."""
-    evaluation = trainer.final_evaluation or trainer.evaluate_prompts(trainer.eval_dataset)
-    metrics = evaluation.metrics
-    return {
-        **{name: metrics[name] for name in ("n", "reward", "accuracy", "kl") if name in metrics},
-        "rewards": {name: metrics[f"rewards/{name}/mean"] for name in evaluation.sampled[0].outcomes[0].scores},
-        "length": metrics["completions/mean_length"],
-        "by_prompt": evaluation.by_prompt,
-        "examples": [row_record(row) | {"solution": row.prompt.example.get("solution")} for row in evaluation.examples],
-    }
+    return scores_record(trainer.final_evaluation or trainer.evaluate_prompts(trainer.eval_dataset))
 
 
 def score_before(trainer: GRPOTrainer, folder: RunFolder) -> None:
@@ -39,22 +32,6 @@ class ScoreBefore(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step == 0:
             score_before(self.trainer, self.folder)
-
-
-def score_rows(evaluation: dict[str, Any]) -> list[list[str]]:
-    """Each has a title, and the score before and after training."""
-    sides = {name: evaluation[name] for name in ("before", "after") if name in evaluation}
-    last = evaluation["after"]
-
-    def row(title: str, form: str, *path: str) -> list[str]:
-        values = [side[path[0]][path[1]] if path[1:] else side[path[0]] for side in sides.values()]
-        return [title, *("-" if value is None else form.format(value) for value in values)]
-
-    rows = [row("greedy accuracy", "{:.1%}", "accuracy")] if "accuracy" in last else []
-    rows.append(row("reward of samples", "{:.3f}", "reward"))
-    rows += [row(f"  {name}", "{:.3f}", "rewards", name) for name in last["rewards"] if len(last["rewards"]) > 1]
-    rows.append(row("length in tokens", "{:.1f}", "length"))
-    return rows
 
 
 def show_scores(evaluation: dict[str, Any]) -> None:

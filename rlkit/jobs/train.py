@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlkit.common.errors import InputError, RewardError, RunError, counted, is_out_of_memory
 from rlkit.common.terminal import is_main_process, note, say
@@ -12,23 +13,45 @@ from rlkit.common.world import leave, on_main
 from rlkit.config.launch import zero_stage
 from rlkit.jobs.callbacks import BestKeeper, Watcher
 from rlkit.jobs.card import model_card
+from rlkit.jobs.host import Unfinished, borrowed_process
+from rlkit.jobs.keywords import Source, overrides_of, source_of
 from rlkit.jobs.progress import ProgressBar, SignalWarning
-from rlkit.jobs.recorder import Recorder
-from rlkit.jobs.resume import Standing, check_sources, prepare_to_resume, standing
+from rlkit.jobs.resume import Standing, check_sources, load_to_resume, prepare_to_resume, standing
+from rlkit.jobs.run_result import RunResult
 from rlkit.jobs.run_start import begin, check_output_dir
 from rlkit.jobs.scores import ScoreBefore, score_before, score_held_out, show_scores
-from rlkit.jobs.stop_signals import IN_SWEEP, Stopper
+from rlkit.jobs.stop_signals import IN_SWEEP, Stopper, stopped_by
 from rlkit.jobs.trainer_factory import build_trainer
+from rlkit.jobs.trainer_folder import is_trainers
 from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, describe_rollout, prepare
-from rlkit.recipe.recipe import Recipe
+from rlkit.recipe.model_checks import check_new_run
+from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.store.run_folder import RunFolder, last_code
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 
-def train(recipe: Recipe, overwrite: bool = False) -> int:
-    """Returns the exit status: 0, 1 if an alarm stopped the run, or 128 plus the signal that did."""
+@borrowed_process()
+def train(recipe: Source, /, *, overwrite: bool = False, **keys: Any) -> RunResult:
+    """Train a recipe, or go on with its unfinished run. It is a path, a bundled name or a dict, and `keys` win over it.
+
+    With `overwrite`, it replaces the run that `output_dir` holds.
+    """
+    load = load_recipe if overwrite else load_to_resume
+    loaded = load(source_of(recipe, "rlkit.train"), [overrides_of(keys, "rlkit.train")])
+    if stop := _carry_out(loaded, overwrite):
+        raise stop
+    return RunResult(loaded.args.output_dir)
+
+
+def _carry_out(recipe: Recipe, overwrite: bool) -> BaseException | None:
+    """Returns what to raise if a signal or an alarm has stopped the run. That is no failure to record."""
     folder = RunFolder(Path(recipe.args.output_dir))
+    if not overwrite and is_trainers(folder.path):
+        raise InputError(
+            f"{folder.path} holds a run of a trainer that was built in Python. Pass another `--output_dir`, or "
+            "`--overwrite` to replace it."
+        )
     prepared = prepare(recipe) if overwrite else prepare_to_resume(recipe)
     data = data_facts(prepared)
     for message in prepared.notes:
@@ -36,12 +59,14 @@ def train(recipe: Recipe, overwrite: bool = False) -> int:
     if not overwrite and standing(folder, recipe, data).finished:
         on_main(lambda: _check_finished(folder, recipe))
         say(f"The run in {folder.path} has already finished. Raise `max_steps` to extend it, or pass `--overwrite`.")
-        return 0
+        return None
     on_main(lambda: check_output_dir(recipe, folder))
 
     with ExitStack() as stack:
         on_main(lambda: stack.enter_context(folder.locked()))
         found = Standing() if overwrite else standing(folder, recipe, data)  # again, now that nobody else writes
+        if not found.holds_run:
+            check_new_run(prepared.config, recipe)
         trainer = build_trainer(prepared)
         say(_headline(prepared))
         checkpoint = on_main(lambda: begin(folder, trainer, recipe, found, data))
@@ -82,7 +107,7 @@ def _headline(prepared: Prepared) -> str:
     )
 
 
-def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> int:
+def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> BaseException | None:
     trainer.describe = partial(model_card, folder, folder.path)
     stopper, bar, main = Stopper(), ProgressBar(), is_main_process()
     run = prepared.recipe.run
@@ -94,7 +119,7 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     for callback in (
         stopper,
         scores_start and ScoreBefore(trainer, folder),
-        *([Recorder(trainer, folder), bar, SignalWarning()] if main else []),
+        *([bar, SignalWarning()] if main else []),
         run.monitors and watcher,
         run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),
     ):
@@ -118,7 +143,9 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
         reason = watcher.stopped_by and f"stopped by the alarm {watcher.stopped_by}"
         on_main(lambda: folder.update(status="interrupted", steps=step, error=reason))
         say(f"Stopped after step {step}, with a checkpoint. Run the same command to go on.")
-        return 128 + stopper.signal if stopper.signal else 1
+        if stopper.signal:
+            return stopped_by(stopper.signal)
+        return Unfinished(f"The run in {folder.path} was {reason} at step {step}. The same call goes on past it.")
     if trainer.stream.solved and step < trainer.state.max_steps:
         note(f"The run ends after step {step}: `skip_solved` has left too few prompts for a rollout.")
     trainer.save_model()
@@ -133,4 +160,4 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     on_main(lambda: folder.update(status="finished"))
     say(f"The model is in {folder.path}", "bold")
     atexit.register(leave)  # only now, since after an error it could wait for a process that is gone
-    return 0
+    return None

@@ -1,9 +1,9 @@
-"""How TRL's trainer saves and uploads: only whole files, never over a user's, and a stated list to the Hub."""
+"""How TRL's trainer records, saves and uploads: only whole files, never over a user's, and a stated list to the Hub."""
 
 import glob
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,15 @@ from rlkit.policy.adapters import add_output_layer
 from rlkit.policy.precision import masters, record_float32
 from rlkit.store import checkpoints
 from rlkit.store.atomic import checkpoints_in, writing
-from rlkit.store.file_names import ADAPTER, TOKENIZER, TRAINING_STATE, WHOLE_MODEL
+from rlkit.store.file_names import MODEL_FILES, TRAINING_STATE, WEIGHTS
 from rlkit.store.ledger import CARD, Ledger
+from rlkit.store.run_folder import RunFolder
+from rlkit.trainers.recorder import Recorder
+from rlkit.trainers.run_record import note_saved, recorded_run
 
 ELSEWHERE = "or choose another `output_dir`"
-WEIGHTS = (*ADAPTER, *WHOLE_MODEL)
-MODEL_FILES = (*WEIGHTS, *TOKENIZER, "additional_chat_templates/*.jinja")
-# All that goes to the Hub, apart from the checkpoints that `hub_strategy` asks for.
-UPLOADED = (*MODEL_FILES, *(f"critic/{name}" for name in WEIGHTS), CARD, "recipe.yaml")
+# All that goes to the Hub, apart from a recipe and the checkpoints that `hub_strategy` asks for.
+UPLOADED = (*MODEL_FILES, *(f"critic/{name}" for name in WEIGHTS), CARD)
 
 
 @contextmanager
@@ -53,7 +54,10 @@ class Saving(trl.GRPOTrainer):
     args: GRPOConfig
     hub_model_id: str | None
     push_in_progress: PushInProgress | None = None
-    describe: Callable[[str], str] | None = None  # a recipe's run writes its own card, from the model's name
+    given: dict[str, Any] = {}  # noqa: RUF012  # the constructor's arguments, which recipe.yaml names
+    # Only a recipe's run sets this, to make its card from the model's name. It also keeps its own run.json.
+    describe: Callable[[str], str] | None = None
+    _recorded_in: RunFolder | None = None  # on the main process, where this trainer keeps run.json
     _checkpoint_draft: Path | None = None
     _masters: dict[str, Tensor] = {}  # noqa: RUF012
     _uploading: frozenset[str] = frozenset()  # the checkpoints that `push_in_progress` reads
@@ -69,6 +73,25 @@ class Saving(trl.GRPOTrainer):
         mine = self.args.should_save
         with self.ledger.drafting(label, replaces, by_name) if mine else writing(draft, shown=self.ledger.folder):
             yield draft
+
+    # The record of the run
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            on_main(lambda: self._start_recording(stack, resume_from_checkpoint))
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _start_recording(self, stack: ExitStack, checkpoint: str | None) -> None:
+        """The recorder stays after training, for the scores of a later `evaluate`."""
+        self.remove_callback(Recorder)
+        self._recorded_in = None if self.describe else stack.enter_context(recorded_run(self, checkpoint))
+        if self.describe or self._recorded_in:
+            self.add_callback(Recorder(self, RunFolder(self.ledger.folder)))
+
+    def _note_saved(self, name: str) -> None:
+        if self.is_world_process_zero():
+            folder = RunFolder(self.ledger.folder)
+            note_saved(folder, name, by_this_run=folder == self._recorded_in)
 
     # The model
 
@@ -97,6 +120,7 @@ class Saving(trl.GRPOTrainer):
         with self.drafting("model", [*WEIGHTS, *(f"critic/{name}" for name in WEIGHTS)]) as draft:
             self._write_card(draft)  # first, since PEFT adds to it
             self.write_model(draft, with_critic=True)
+        self._note_saved(".")
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with self.drafting("card", []) as draft:
@@ -165,6 +189,7 @@ class Saving(trl.GRPOTrainer):
         if args.push_to_hub:
             self._push_from_checkpoint(str(self.ledger.folder / name))
         self._prune(args.save_total_limit or None)
+        self._note_saved(name)
         self.accelerator.wait_for_everyone()
 
     def _prune(self, limit: int | None) -> None:
@@ -242,8 +267,8 @@ class Saving(trl.GRPOTrainer):
 
     def _described(self) -> list[str]:
         """The card goes up also if the user has edited it, but a README that rlkit never wrote does not."""
-        known = self.ledger.entries()
-        return [name for name in (CARD, "recipe.yaml") if name in known and (self.ledger.folder / name).is_file()]
+        known, names = self.ledger.entries(), [CARD, "recipe.yaml"] if self.describe else [CARD]
+        return [name for name in names if name in known and (self.ledger.folder / name).is_file()]
 
     def _upload(self, folder: Path, names: list[str], message: str | None, **options: Any) -> Any:
         token, revision = options.pop("token", None), options.pop("revision", None)

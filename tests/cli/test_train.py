@@ -10,7 +10,7 @@ import yaml
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from rlkit.jobs import recorder as recording
+from rlkit.trainers import recorder as recording
 from tests.kit.commands import REWARDS, ROOT, command, largest_difference, lines, rlkit, run, write_recipe
 
 LORA = {"use_peft": True, "lora_target_modules": "all-linear"}

@@ -1,51 +1,29 @@
-"""Write metrics.jsonl and rollouts.jsonl while a run trains."""
+"""Write metrics.jsonl and rollouts.jsonl while a run trains, whether a recipe or the user built its trainer."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from rlkit.rewards.text import text_of
 from rlkit.rollouts.log import Transcript, logged_groups
-from rlkit.rollouts.types import Turn
+from rlkit.rollouts.records import row_record, scores_record
 from rlkit.store.atomic import last_line
 from rlkit.store.run_folder import RunFolder
-from rlkit.trainers.grpo_trainer import GRPOTrainer
 
-MAX_CHARACTERS = 4000
 MAX_ROLLOUT_BYTES = 8 << 20
-
-
-def shortened(text: str) -> str:
-    half = MAX_CHARACTERS // 2
-    return text if len(text) <= MAX_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-
-
-def row_record(row: Transcript) -> dict[str, Any]:
-    return {
-        "prompt": shortened(text_of(row.prompt.text)),
-        "completion": shortened(text_of(row.completion)),
-        "reward": row.outcome.reward,
-        "rewards": row.outcome.scores,
-        **({"turns": turn_records(row.dialogue, shortened)} if row.dialogue else {}),
-    }
-
-
-def turn_records(dialogue: Sequence[Turn], fit: Callable[[str], str] = str) -> list[dict[str, Any]]:
-    return [
-        {"policy": fit(turn.text), "environment": turn.observation and fit(turn.observation), "reward": turn.reward}
-        for turn in dialogue
-    ]
+logger = logging.getLogger("rlkit")
 
 
 class Recorder(TrainerCallback):
     """Add it on the main process only. A step's training and evaluation metrics share one line."""
 
-    def __init__(self, trainer: GRPOTrainer, folder: RunFolder) -> None:
+    def __init__(self, trainer: Any, folder: RunFolder) -> None:
         self.trainer, self.folder = trainer, folder
         self._seconds_before, self._start = 0.0, time.monotonic()
         self._last_step = -1
+        self._is_ours: dict[str, bool] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         if record := last_line(self.folder.path / "metrics.jsonl"):
@@ -53,11 +31,11 @@ class Recorder(TrainerCallback):
         self._start = time.monotonic()
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self.trainer.transcripts:
+        if self.trainer.transcripts and self._may_write("rollouts"):
             self._record_rollout(self.trainer.transcripts, state.global_step)
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
-        if "train_runtime" in logs:  # transformers' closing summary
+        if "train_runtime" in logs or not self._may_write("metrics"):  # the first is transformers' closing summary
             return
         record = {"step": state.global_step, "seconds": self._seconds_before + time.monotonic() - self._start, **logs}
         if state.global_step == self._last_step:
@@ -66,6 +44,19 @@ class Recorder(TrainerCallback):
         else:
             self.folder.append_log("metrics", [record])
         self._last_step = state.global_step
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        if self.trainer.final_evaluation and self._may_write("eval", "json"):
+            after = scores_record(self.trainer.final_evaluation)
+            self.folder.save_evaluation(self.folder.evaluation() | {"after": after})
+
+    def _may_write(self, name: str, suffix: str = "jsonl") -> bool:
+        """A user's callback may have made a file of this name since training began."""
+        if name not in self._is_ours:
+            self._is_ours[name] = not self.folder.ledger.foreign([f"{name}.{suffix}"])
+            if not self._is_ours[name]:
+                logger.warning("rlkit did not write %s, and leaves it alone.", self.folder.path / f"{name}.{suffix}")
+        return self._is_ours[name]
 
     def _record_rollout(self, rows: Sequence[Transcript], step: int) -> None:
         path, group = self.folder.path / "rollouts.jsonl", self.trainer.args.num_generations

@@ -1,0 +1,219 @@
+"""run.json and recipe.yaml of a trainer that the user has built in Python. A recipe's run writes its own."""
+
+import hashlib
+import logging
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from peft import PeftModel
+from safetensors import safe_open
+from torch import nn
+from transformers.utils import cached_file
+
+from rlkit.common.python_objects import MODULE, name_for
+from rlkit.common.secrets import conceal, without_secrets
+from rlkit.config.grpo import GRPOConfig
+from rlkit.config.launch import zero_stage
+from rlkit.config.saved_settings import saved_settings
+from rlkit.policy.adapters import base_of
+from rlkit.store import checkpoints
+from rlkit.store.atomic import read_json
+from rlkit.store.file_names import RUN_FILES
+from rlkit.store.fingerprints import fingerprint, of_model
+from rlkit.store.ledger import Occupied
+from rlkit.store.relocation import CODE_KEYS
+from rlkit.store.run_folder import Busy, RunFolder
+from rlkit.usercode.methods import Method
+
+PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
+DESCRIPTIONS = ("run.json", "recipe.yaml", "eval.json")
+logger = logging.getLogger("rlkit")
+
+
+def machine_facts(args: GRPOConfig) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    gpu = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else None
+    return {
+        "num_processes": args.world_size,
+        "zero_stage": zero_stage(args),
+        "versions": versions,
+        "hardware": {"device": args.device.type, "gpu": gpu, "cpus": os.cpu_count(), "system": platform.platform()},
+    }
+
+
+@contextmanager
+def recorded_run(trainer: Any, checkpoint: str | None) -> Iterator[RunFolder | None]:
+    """Around `train()`, on the main process. None if the folder is taken: as in TRL, training still goes ahead."""
+    folder = RunFolder(Path(trainer.args.output_dir))
+    with ExitStack() as stack:
+        try:
+            folder.ledger.require_free([*RUN_FILES, *map(_earlier, RUN_FILES)], "or choose another `output_dir`")
+            stack.enter_context(folder.locked())
+        except (Busy, Occupied) as error:
+            logger.warning("This run is not recorded, so it cannot be reported, scored or exported. %s", error)
+            is_free = False
+        else:
+            is_free = True
+        if not is_free:
+            yield None
+            return
+        _begin(folder, trainer, Path(checkpoint) if checkpoint else None)
+        try:
+            yield folder
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+            folder.record_failure(status, f"{type(error).__name__}: {error}")
+            raise
+        folder.update(status="finished", steps=trainer.state.global_step)
+
+
+def note_saved(folder: RunFolder, name: str, by_this_run: bool) -> None:
+    """The folder may also hold other runs' models and checkpoints, so run.json lists its own, newest last."""
+    if (saved := read_json(folder.path / "run.json").get("saved")) is not None and folder.ledger.owned("run.json"):
+        others = [known for known in saved if known != name and (folder.path / known).is_dir()]
+        folder.update(saved=[*others, name] if by_this_run else others)
+
+
+def _earlier(name: str) -> str:
+    return name.replace(".", ".earlier.")
+
+
+def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
+    """Resuming a checkpoint of this folder continues its logs. Otherwise they are moved aside."""
+    goes_on = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
+    step = checkpoints.step_of(checkpoint) if checkpoint and goes_on else 0
+    earlier = folder.facts()
+    saved = [name for name in earlier.get("saved", []) if name != "." and int(name.rpartition("-")[2]) <= step]
+    folder.forget_failure()
+    if earlier and not (goes_on and earlier.get("from_python")):
+        for file in (folder.path / name for name in DESCRIPTIONS if (folder.path / name).is_file()):
+            folder.ledger.write_text(_earlier(file.name), file.read_text(encoding="utf-8"))
+    folder.rewind(step)
+    settings = _settings(trainer)
+    folder.save_settings(settings)
+    folder.ledger.remove(folder.ledger.owned("run.json", "eval.json"))
+    facts = {
+        "status": "running",
+        "error": None,
+        "from_python": True,
+        "saved": saved,
+        "adapter_given": trainer.given.get("adapter_given", False),
+        "folder": os.path.abspath(folder.path),
+        "chat_prompts": trainer.given.get("chat_prompts"),
+        "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
+        "data_fingerprint": _fingerprint(trainer.train_dataset),
+        "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
+    }
+    folder.update(**facts, **machine_facts(trainer.args))
+
+
+def _fingerprint(data: Any) -> str | None:
+    """Only of rows that are stored, since reading a stream or a transform could use it up or draw random numbers."""
+    is_stored = isinstance(data, Dataset) and data.format["type"] is None and "prompt" in data.column_names
+    return fingerprint(data) if is_stored else None
+
+
+def _settings(trainer: Any) -> dict[str, Any]:
+    """A recipe, with names in place of the objects."""
+    settings = _model_settings(trainer) | {"dataset_name": f"{MODULE}.train_dataset"}
+    # A trainer takes its prompts as they are, where a recipe would give a chat model's text the template.
+    settings["use_chat_template"] = trainer.given.get("chat_prompts")
+    settings |= {key: _names(value) for key, value in trainer.given.items() if key in CODE_KEYS and value}
+    settings |= _plain(without_secrets(conceal(saved_settings(trainer.args))))  # also those added in place
+    for key in ("advantage", "surrogate"):
+        if isinstance(method := getattr(trainer.args, key), Method) and ".py:" not in method:
+            settings[key] = name_for(method.function)
+    return settings | {"output_dir": os.path.abspath(trainer.args.output_dir)}
+
+
+def _plain(value: Any) -> Any:
+    """As a recipe would say it. An object that no recipe can hold is left out."""
+    if isinstance(value, dict):
+        return {str(key): plain for key, item in value.items() if (plain := _plain(item)) is not None or item is None}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return value if isinstance(value, int | float) else None
+
+
+def _names(given: Any) -> Any:
+    if isinstance(given, list | tuple):
+        return [_names(item) for item in given]
+    return _place(given) if isinstance(given, str) else name_for(given)
+
+
+def _place(name: str) -> str:
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def _model_settings(trainer: Any) -> dict[str, Any]:
+    base, options = base_of(trainer.model), trainer.args.model_init_kwargs or {}
+    name = trainer.given.get("model_name_or_path")
+    if not name and _equals_its_files(base):
+        name = base.name_or_path
+    settings = {"model_name_or_path": name and _place(name), "model_revision": options.get("revision", "main")}
+    if isinstance(trainer.model, PeftModel):
+        adapter = trainer.model.active_peft_config
+        frozen = next((weight for weight in base.parameters() if _is_frozen_matrix(weight)), None)
+        settings |= {"use_peft": True, "dtype": _plain(base.dtype if frozen is None else frozen.dtype)}
+        settings |= {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha} if hasattr(adapter, "lora_alpha") else {}
+    quantization = getattr(base.config, "quantization_config", None)
+    if getattr(quantization, "load_in_4bit", False):
+        settings |= {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": quantization.bnb_4bit_quant_type,  # type: ignore[union-attr]
+            "use_bnb_nested_quant": quantization.bnb_4bit_use_double_quant,  # type: ignore[union-attr]
+        }
+    return settings | ({"load_in_8bit": True} if getattr(quantization, "load_in_8bit", False) else {})
+
+
+def _is_frozen_matrix(weight: nn.Parameter) -> bool:
+    return weight.is_floating_point() and not weight.requires_grad
+
+
+def _local_folder(name: str, revision: str | None = None) -> Path | None:
+    """That of a whole model, which may be in the Hub's cache."""
+    try:
+        return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _start_digest(model: nn.Module, settings: dict[str, Any]) -> str | None:
+    """Of the start's files, or else of a few entries of each weight. A report pools only runs that share it."""
+    if name := settings["model_name_or_path"]:
+        folder = _local_folder(name, settings["model_revision"])
+        return folder and of_model(folder, "")
+    rows = [weight.detach().flatten()[:8].tolist() for name, weight in model.named_parameters() if "lora_" not in name]
+    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
+
+
+def _equals_its_files(model: Any) -> bool:
+    """A model object keeps its name when its weights are changed, so the first row of each is read from the files."""
+    folder = _local_folder(model.name_or_path)
+    weights = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
+    equal = []
+    for file in folder.glob("*.safetensors") if folder else ():
+        with safe_open(file, "pt") as stored:
+            for name in weights.keys() & stored.keys():
+                weight, part = weights[name].detach(), stored.get_slice(name)
+                # Quantised and sharded weights have other shapes.
+                if weight.is_floating_point() and weight.dim() and list(weight.shape) == part.get_shape():
+                    equal.append(torch.equal(part[:1].to(weight.dtype), weight[:1].cpu()))
+    return bool(equal) and all(equal)
