@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import note
-from rlkit.common.world import all_gather
+from rlkit.common.world import World
 from rlkit.jobs.alarms import new_alarms
 from rlkit.jobs.history import History
 from rlkit.store.atomic import read_json, write_json
@@ -44,7 +44,7 @@ class Watcher(TrainerCallback):
                 note(f"Alarm at step {state.global_step}, {alarm['monitor']}: {alarm['message']}")
                 if self.stop_on is True or {alarm["monitor"], alarm["kind"]} & set(self.stop_on or []):
                     reasons.append(alarm["monitor"])
-        if self.stop_on and (reasons := all_gather(reasons)[0]):
+        if self.stop_on and (reasons := World.current().all_gather(reasons)[0]):
             self.stopped_by = reasons[0]
             control.should_save = control.should_training_stop = True
 
@@ -60,11 +60,11 @@ class BestKeeper(TrainerCallback):
         metrics = self.trainer.evaluate_prompts(self.prompts).metrics
         name = "accuracy" if "accuracy" in metrics else "reward"
         improved = metrics[name] > read_json(self.record).get("score", -math.inf)  # which NaN never is
-        if not all_gather(improved)[0]:
+        if not World.current().all_gather(improved)[0]:
             return
         with self.trainer.drafting("best", replaces=["best/*"]) as draft:
             self.trainer.write_model(draft / "best", with_critic=False)
             if state.is_world_process_zero:
                 facts = {"step": state.global_step, "metric": name, "score": metrics[name], "n": metrics["n"]}
                 write_json(draft / "best" / "best.json", facts)
-        self.trainer.accelerator.wait_for_everyone()
+        World.current().wait()

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import is_main_process
-from rlkit.common.world import all_gather
+from rlkit.common.world import World
 from rlkit.jobs.host import Unfinished, is_command
 
 # A scheduler signals every process of a job, and a launcher or sweep among them passes the signal on. So a signal
@@ -69,6 +69,6 @@ class Stopper(TrainerCallback):
             os.write(2, b"\nSaving after this step. A second signal stops at once.\n")
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.signal = max(all_gather(self._received))
+        self.signal = max(World.current().all_gather(self._received))
         if self.signal:
             control.should_save = control.should_training_stop = True

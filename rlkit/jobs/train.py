@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.common.errors import InputError, RewardError, RunError, counted, is_out_of_memory
-from rlkit.common.terminal import is_main_process, note, say
-from rlkit.common.world import leave, on_main
+from rlkit.common.terminal import note, say
+from rlkit.common.world import World
 from rlkit.config.launch import zero_stage
 from rlkit.jobs.callbacks import BestKeeper, Watcher
 from rlkit.jobs.card import model_card
@@ -46,7 +46,7 @@ def train(recipe: Source, /, *, overwrite: bool = False, **keys: Any) -> RunResu
 
 def _carry_out(recipe: Recipe, overwrite: bool) -> BaseException | None:
     """Returns what to raise if a signal or an alarm has stopped the run. That is no failure to record."""
-    folder = RunFolder(Path(recipe.args.output_dir))
+    folder, world = RunFolder(Path(recipe.args.output_dir)), World.current()
     if not overwrite and is_trainers(folder.path):
         raise InputError(
             f"{folder.path} holds a run of a trainer that was built in Python. Pass another `--output_dir`, or "
@@ -57,19 +57,19 @@ def _carry_out(recipe: Recipe, overwrite: bool) -> BaseException | None:
     for message in prepared.notes:
         note(message)
     if not overwrite and standing(folder, recipe, data).finished:
-        on_main(lambda: _check_finished(folder, recipe))
+        world.on_main(lambda: _check_finished(folder, recipe))
         say(f"The run in {folder.path} has already finished. Raise `max_steps` to extend it, or pass `--overwrite`.")
         return None
-    on_main(lambda: check_output_dir(recipe, folder))
+    world.on_main(lambda: check_output_dir(recipe, folder))
 
     with ExitStack() as stack:
-        on_main(lambda: stack.enter_context(folder.locked()))
+        world.on_main(lambda: stack.enter_context(folder.locked()))
         found = Standing() if overwrite else standing(folder, recipe, data)  # again, now that nobody else writes
         if not found.holds_run:
             check_new_run(prepared.config, recipe)
         trainer = build_trainer(prepared)
         say(_headline(prepared))
-        checkpoint = on_main(lambda: begin(folder, trainer, recipe, found, data))
+        checkpoint = world.on_main(lambda: begin(folder, trainer, recipe, found, data))
         try:
             with trainer.using_environments():  # the final scores use the same instances
                 return _run(trainer, prepared, folder, checkpoint)
@@ -109,17 +109,17 @@ def _headline(prepared: Prepared) -> str:
 
 def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> BaseException | None:
     trainer.describe = partial(model_card, folder, folder.path)
-    stopper, bar, main = Stopper(), ProgressBar(), is_main_process()
+    stopper, bar, world = Stopper(), ProgressBar(), World.current()
     run = prepared.recipe.run
     is_tuning = IN_SWEEP in os.environ and prepared.recipe.data.eval_on_spare  # where only the final score counts
     watcher = Watcher(folder, run.stop_on_alarm)
     scores_start = trainer.eval_dataset and not is_tuning
-    if scores_start and checkpoint and on_main(lambda: "before" not in folder.evaluation()):
+    if scores_start and checkpoint and world.on_main(lambda: "before" not in folder.evaluation()):
         score_before(trainer, folder)  # now, while the trainer still has the starting weights
     for callback in (
         stopper,
         scores_start and ScoreBefore(trainer, folder),
-        *([bar, SignalWarning()] if main else []),
+        *([bar, SignalWarning()] if world.is_main else []),
         run.monitors and watcher,
         run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),
     ):
@@ -141,7 +141,7 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     step = trainer.state.global_step
     if (stopper.signal or watcher.stopped_by) and not trainer.is_done():
         reason = watcher.stopped_by and f"stopped by the alarm {watcher.stopped_by}"
-        on_main(lambda: folder.update(status="interrupted", steps=step, error=reason))
+        world.on_main(lambda: folder.update(status="interrupted", steps=step, error=reason))
         say(f"Stopped after step {step}, with a checkpoint. Run the same command to go on.")
         if stopper.signal:
             return stopped_by(stopper.signal)
@@ -151,13 +151,13 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     trainer.save_model()
     if trainer.eval_dataset:
         after = score_held_out(trainer)
-        on_main(lambda: folder.save_evaluation(folder.evaluation() | {"after": after}))
+        world.on_main(lambda: folder.save_evaluation(folder.evaluation() | {"after": after}))
         show_scores(folder.evaluation() | {"after": after})
     else:
         say("Nothing was scored, since there are no held-out prompts. Set `eval_dataset_name` or `test_split_size`.")
-    on_main(lambda: folder.update(steps=step))
+    world.on_main(lambda: folder.update(steps=step))
     trainer.publish_card()  # now with the scores
-    on_main(lambda: folder.update(status="finished"))
+    world.on_main(lambda: folder.update(status="finished"))
     say(f"The model is in {folder.path}", "bold")
-    atexit.register(leave)  # only now, since after an error it could wait for a process that is gone
+    atexit.register(World.leave)  # only now, since after an error it could wait for a process that is gone
     return None

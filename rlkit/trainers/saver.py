@@ -14,7 +14,7 @@ from transformers.utils.hub import hf_api
 
 from rlkit.common.errors import RunError
 from rlkit.common.secrets import masked, reveal
-from rlkit.common.world import on_main
+from rlkit.common.world import World
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import zero_stage
 from rlkit.policy.adapters import add_output_layer
@@ -78,7 +78,7 @@ class Saving(trl.GRPOTrainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            on_main(lambda: self._start_recording(stack, resume_from_checkpoint))
+            World.current().on_main(lambda: self._start_recording(stack, resume_from_checkpoint))
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _start_recording(self, stack: ExitStack, checkpoint: str | None) -> None:
@@ -166,7 +166,9 @@ class Saving(trl.GRPOTrainer):
     def save_finished_steps(self) -> None:
         """After a `RewardError`, which every process raises, and between two steps."""
         step = self.state.global_step
-        if on_main(lambda: step and checkpoints.damage(self.ledger.folder / f"checkpoint-{step}", read=False)):
+        if World.current().on_main(
+            lambda: step and checkpoints.damage(self.ledger.folder / f"checkpoint-{step}", read=False)
+        ):
             self.save_checkpoint()
 
     def _get_output_dir(self, trial: Any) -> str:
@@ -175,12 +177,12 @@ class Saving(trl.GRPOTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
         with self.drafting("checkpoint", [f"{name}/*"], by_name=True) as draft:
-            self.accelerator.wait_for_everyone()
+            World.current().wait()
             # transformers would delete older checkpoints, and upload this one, before it is complete.
             with swapped(args, save_total_limit=None, push_to_hub=False), swapped(self, _checkpoint_draft=draft):
                 super()._save_checkpoint(model, trial)
             self.save_progress(draft / name)
-            self.accelerator.wait_for_everyone()
+            World.current().wait()
             if state.best_model_checkpoint == str(draft / name):
                 state.best_model_checkpoint = str(self.ledger.folder / name)
             if args.should_save:
@@ -190,7 +192,7 @@ class Saving(trl.GRPOTrainer):
             self._push_from_checkpoint(str(self.ledger.folder / name))
         self._prune(args.save_total_limit or None)
         self._note_saved(name)
-        self.accelerator.wait_for_everyone()
+        World.current().wait()
 
     def _prune(self, limit: int | None) -> None:
         if self.args.should_save:
