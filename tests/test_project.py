@@ -78,7 +78,8 @@ def test_every_file_is_in_a_package_of_the_list_and_has_a_name_of_its_own():
 
 
 def test_the_public_names():
-    assert sorted(rlkit.__all__) == ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "TextEnvironment"]
+    classes = ["GRPOConfig", "GRPOTrainer", "PPOConfig", "PPOTrainer", "TextEnvironment"]
+    assert sorted(rlkit.__all__) == [*classes, "evaluate", "load", "sweep", "train"]
     assert sorted(rlkit.rewards.__all__) == "accuracy arithmetic_steps exact_match format json_match tag_count".split()
 
 

@@ -14,7 +14,7 @@ from rlkit.jobs.host import borrowed_process
 from rlkit.jobs.inspector import inspector
 from rlkit.jobs.keywords import overrides_of
 from rlkit.jobs.scorecard import score_model
-from rlkit.jobs.targets import Target, find_target, run_of
+from rlkit.jobs.targets import Target, find_target, run_of, without_its_start
 from rlkit.jobs.trainer_folder import is_trainers, known_start, require_objects, saved_weights
 from rlkit.store.atomic import write_json, write_lines
 from rlkit.store.ledger import Ledger
@@ -47,7 +47,13 @@ def evaluate(
     model = str(found.weights or recipe.model.model_name_or_path)
     note(f"Scoring {model} on {len(found.prompts)} prompts, with {k} samples each.", "")
 
-    scores, answers = score_model(inspector(found.prepared, found.weights, with_reference=True), found.prompts, k)
+    try:
+        pipeline = inspector(found.prepared, found.weights, with_reference=True)
+    except InputError as error:
+        if not found.weights:
+            raise
+        raise InputError(f"{error} {without_its_start(found)}") from error
+    scores, answers = score_model(pipeline, found.prompts, k)
     scores_name, answers_name = _free_names(ledger.folder, prefix)
     result = {
         "model": model,

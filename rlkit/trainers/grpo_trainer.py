@@ -126,15 +126,6 @@ class GRPOTrainer(TRLBase):
         self.policy = Policy.of(self._start, specs.model, self.accelerator)
         self._vllm = VLLMWeights(self.vllm_generation) if args.use_vllm else None
         self._set_trl_attributes(specs)
-        self.given = {
-            "model_name_or_path": model if isinstance(model, str) else None,
-            "adapter_given": isinstance(model, PeftModel),
-            "reward_funcs": reward_funcs,
-            "step_reward_funcs": step_reward_funcs,
-            "tools": tools,
-            "environment": environment_factory,
-            "rollout_func": rollout_func,
-        }
         self._assignments = Assignments(self)
         self._start_afresh()
 
