@@ -108,9 +108,9 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "error": None,
         "from_python": True,
         "saved": saved,
-        "adapter_given": trainer.given.get("adapter_given", False),
+        "adapter_given": trainer.given["adapter_given"],
         "folder": os.path.abspath(folder.path),
-        "chat_prompts": trainer.task.has_chat_prompts,
+        "chat_prompts": trainer.given["chat_prompts"],
         "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
         "data_fingerprint": _fingerprint(trainer.train_dataset),
         "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
@@ -128,7 +128,7 @@ def _settings(trainer: Any) -> dict[str, Any]:
     """A recipe, with names in place of the objects."""
     settings = _model_settings(trainer) | {"dataset_name": f"{MODULE}.train_dataset"}
     # A trainer takes its prompts as they are, where a recipe would give a chat model's text the template.
-    settings["use_chat_template"] = trainer.task.has_chat_prompts
+    settings["use_chat_template"] = trainer.given["chat_prompts"]
     settings |= {key: _names(value) for key, value in trainer.given.items() if key in CODE_KEYS and value}
     settings |= _plain(without_secrets(conceal(saved_settings(trainer.args))))  # also those added in place
     for key in ("advantage", "surrogate"):
@@ -164,7 +164,7 @@ def _place(name: str) -> str:
 
 def _model_settings(trainer: Any) -> dict[str, Any]:
     base, options = base_of(trainer.model), trainer.args.model_init_kwargs or {}
-    name = trainer.given.get("model_name_or_path")
+    name = trainer.given["model_name_or_path"]
     if not name and _equals_its_files(base):
         name = base.name_or_path
     settings = {"model_name_or_path": name and _place(name), "model_revision": options.get("revision", "main")}

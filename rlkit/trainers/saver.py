@@ -54,7 +54,7 @@ class Saving(trl.GRPOTrainer):
     args: GRPOConfig
     hub_model_id: str | None
     push_in_progress: PushInProgress | None = None
-    given: dict[str, Any] = {}  # noqa: RUF012  # the constructor's arguments, which recipe.yaml names
+    given: dict[str, Any]  # the constructor's arguments, which recipe.yaml names
     # Only a recipe's run sets this, to make its card from the model's name. It also keeps its own run.json.
     describe: Callable[[str], str] | None = None
     _recorded_in: RunFolder | None = None  # on the main process, where this trainer keeps run.json
