@@ -59,7 +59,7 @@ def reveal(value: Any) -> Any:
 
 
 def without_secrets(value: Any) -> Any:
-    """A concealed setting as plain values to store: less the entries that are secret, and the logins of URLs."""
+    """A concealed setting as plain values to store, without its secret entries and without the logins of URLs."""
 
     def hidden(item: Any) -> bool:
         return isinstance(item, Secret) and item == MASK
@@ -85,7 +85,7 @@ def masked(text: str) -> str:
 
 
 def _mapped(container: Any, change: Callable[[Any, Any], Any]) -> Any:
-    """The same object if no item changes."""
+    """Apply `change` to each name and item. If nothing changes, the container itself is returned and not a copy."""
     pairs = list(container.items()) if isinstance(container, dict) else [("", item) for item in container]
     items = [change(name, item) for name, item in pairs]
     if all(new is old for new, (_, old) in zip(items, pairs, strict=True)):

@@ -49,7 +49,10 @@ def takes_null(key: str) -> bool:
 
 
 def _as_any(kinds: tuple[Any, ...], entry: Entry) -> Any:
-    """The narrowest reading that fits. Anything can be text, and one value can be a list of one."""
+    """The entry as the first of bool, int, float, dict, list and str that the key takes and that fits, or MISSING.
+
+    Any scalar can be text, exactly as it was typed, or a list of one.
+    """
     value, plain = entry.value, {get_origin(kind) or kind: kind for kind in kinds}
     if isinstance(value, str) and str not in plain:  # a number in quotes is still that number
         value = scalar(value, entry.place).value

@@ -19,6 +19,7 @@ class Part:
     off: bool | None
 
     def is_on(self, values: Mapping[str, Any]) -> bool:
+        # Without a preset, `advantage: gae` asks for the critic too.
         by_advantage = self is CRITIC and not values.get("algorithm") and values.get("advantage") == "gae"
         return values.get(self.switch) == self.on or by_advantage
 

@@ -92,26 +92,11 @@ def load_recipe(
     entries = merge(stack)
     notes += _preset_notes(stack[0], entries)
     environment = _apply_environment(entries)
-    for key, entry in entries.items():
-        if key not in FIELDS:
-            raise InputError(f"{entry.place}: unknown key `{key}`. {hint(key)}")
-    values = {**(defaults or {}), **{key: conceal(convert(key, entry), key) for key, entry in entries.items()}}
-    values = {key: value for key, value in values.items() if value is not None or takes_null(key)}
-    for key in PATH_KEYS:
-        if values.get(key) and values[key] not in list(KEYS[key].choices):
-            values[key] = _absolute(values[key], path.parent)
+    values = _values(entries, defaults or {}, path.parent)
     places = {key: entry.place for key, entry in entries.items()}
     with located(str(path), places):
         recipe = replace(_resolve(path, values, processes, places, notes), environment=environment)
-    for part in PARTS:
-        if (idle := idle_keys(part, values)) and not (part is ADAPTER and recipe.base_model):
-            require_choice(part, idle, stack, defaults or ())
-            if unused := [f"`{key}`" for key in idle if values[key] != FIELDS[key].default]:
-                notes.append(f"This run has no {part.name}, so no effect from {', '.join(unused)}.")
-    if recipe.model.use_peft and values.get("lora_dropout") and "disable_dropout" not in values:
-        notes.append(
-            "Dropout is off, to keep the ratio exact. For `lora_dropout` to act, set `disable_dropout: false`."
-        )
+    recipe.notes += _idle_notes(recipe, stack, defaults or {})
     return recipe
 
 
@@ -135,6 +120,34 @@ def _layers(source: Source, layers: Sequence[Layer], notes: list[str]) -> tuple[
     return path, [translate(_remember_secrets(layer), notes) for layer in (own, *layers)]
 
 
+def _values(entries: Layer, defaults: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Each in its key's type, with credentials concealed and paths absolute."""
+    for key, entry in entries.items():
+        if key not in KEYS:
+            raise InputError(f"{entry.place}: unknown key `{key}`. {hint(key)}")
+    values = {**defaults, **{key: conceal(convert(key, entry), key) for key, entry in entries.items()}}
+    values = {key: value for key, value in values.items() if value is not None or takes_null(key)}
+    for key in PATH_KEYS:
+        if values.get(key) and values[key] not in list(KEYS[key].choices):
+            values[key] = _absolute(values[key], folder)
+    return values
+
+
+def _idle_notes(recipe: Recipe, stack: list[Layer], defaults: Mapping[str, Any]) -> list[str]:
+    """On keys that have no effect because their part is off. Raises if the user did not turn that part off."""
+    notes, values = [], recipe.given
+    for part in PARTS:
+        if (idle := idle_keys(part, values)) and not (part is ADAPTER and recipe.base_model):
+            require_choice(part, idle, stack, defaults)
+            if unused := [f"`{key}`" for key in idle if values[key] != FIELDS[key].default]:
+                notes.append(f"This run has no {part.name}, so no effect from {', '.join(unused)}.")
+    if recipe.model.use_peft and values.get("lora_dropout") and "disable_dropout" not in values:
+        notes.append(
+            "Dropout is off, to keep the ratio exact. For `lora_dropout` to act, set `disable_dropout: false`."
+        )
+    return notes
+
+
 def _preset_notes(own: Layer, entries: Layer) -> list[str]:
     """A preset fills only the keys that a file leaves out, and a run's saved recipe leaves out none."""
     chosen, before = entries.get("algorithm"), own.get("algorithm")
@@ -151,7 +164,7 @@ def _preset_notes(own: Layer, entries: Layer) -> list[str]:
 
 
 def _remember_secrets(layer: Layer) -> Layer:
-    """Learn the layer's credentials at once, so that even an error about the layer cannot quote them."""
+    """Tell `masked` the layer's credentials at once, so that even an error about the layer cannot quote them."""
     for key, entry in layer.items():
         conceal(entry.value, key)
         if key == "env" and isinstance(entry.children, dict):
