@@ -21,7 +21,7 @@ METHODS = [name for name, _ in inspect.getmembers(trl.GRPOTrainer, inspect.isrou
 # transformers calls these itself where they apply, or users do.
 OCCASIONAL = """create_optimizer_and_scheduler _defer_fsdp_gradient_reduction _sync_replicated_trainable_parameters
     _update_auto_batch_size _mixed_mesh_grad_norm end predict init_hf_repo push_to_hub _push_from_checkpoint
-    hyperparameter_search call_model_init _tune_save_checkpoint pop_callback remove_callback
+    hyperparameter_search call_model_init _tune_save_checkpoint pop_callback
     log_metrics save_metrics save_state metrics_format get_num_trainable_parameters get_learning_rates
     get_optimizer_group"""
 
