@@ -30,7 +30,9 @@ class Resources:
             raise InputError(f"`jobs` is the number of runs at a time, and cannot be {jobs!r}.")
         if gpus is not None and not isinstance(gpus, str):
             gpus = ",".join(map(str, gpus)) if isinstance(gpus, Iterable) else str(gpus)
-        return cls(jobs and int(jobs), gpus, accelerate_config and os.fspath(accelerate_config), str(shard))
+        return cls(
+            None if jobs is None else int(jobs), gpus, accelerate_config and os.fspath(accelerate_config), str(shard)
+        )
 
     def processes_per_run(self) -> int:
         if not self.accelerate_config:

@@ -92,7 +92,8 @@ def _find(name: str, overrides: Layer) -> tuple[Target, bool]:
             overrides[meant] = overrides.pop(key)
     target = find_target(str(run / "recipe.yaml"), layer_of(models, "rlkit eval") | overrides)
     notes, has_start = target.prepared.prompts.notes, bool(target.prepared.recipe.args.ref_model_name_or_path)
-    notes.append("The run's own data was an object in Python, so prompts that it trained on are not left out.")
+    if folder.settings().get("dataset_name"):
+        notes.append("The run's own data was an object in Python, so prompts that it trained on are not left out.")
     if not has_start:
         notes.append("No KL is scored, since the starting model's files are not known. Pass `--model_name_or_path`.")
     return replace(target, run=run), has_start

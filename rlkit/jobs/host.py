@@ -75,8 +75,15 @@ def _keep_library_settings(afterwards: ExitStack) -> None:
     afterwards.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
     # `full_determinism` and `tf32` set these for the whole process.
     afterwards.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-    if hasattr(torch.backends, "fp32_precision"):
-        afterwards.callback(setattr, torch.backends, "fp32_precision", torch.backends.fp32_precision)
+    cudnn = torch.backends.cudnn
+    for owner, name in ((torch.backends, "fp32_precision"), (cudnn, "deterministic"), (cudnn, "benchmark")):
+        afterwards.callback(_put_back, owner, name, getattr(owner, name, None))
+
+
+def _put_back(owner: object, name: str, value: object) -> None:
+    """Only if it has changed, since setting torch's general precision also resets that of each operation."""
+    if getattr(owner, name, None) != value:
+        setattr(owner, name, value)
 
 
 def _forget_user_files(imported_before: set[str]) -> None:

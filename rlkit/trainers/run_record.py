@@ -23,6 +23,7 @@ from rlkit.common.secrets import conceal, without_secrets
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import zero_stage
 from rlkit.config.saved_settings import saved_settings
+from rlkit.data.prompts import blank_prompt
 from rlkit.policy.adapters import base_of
 from rlkit.store import checkpoints
 from rlkit.store.atomic import read_json
@@ -118,17 +119,22 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
     folder.update(**facts, **machine_facts(trainer.args))
 
 
+def _is_stored(data: Any) -> bool:
+    """Only such data is read here. Reading a stream or a transform could use it up, or draw random numbers."""
+    return isinstance(data, Dataset) and data.format["type"] is None and "prompt" in data.column_names
+
+
 def _fingerprint(data: Any) -> str | None:
-    """Only of rows that are stored, since reading a stream or a transform could use it up or draw random numbers."""
-    is_stored = isinstance(data, Dataset) and data.format["type"] is None and "prompt" in data.column_names
-    return fingerprint(data) if is_stored else None
+    return fingerprint(data) if _is_stored(data) else None
 
 
 def _settings(trainer: Any) -> dict[str, Any]:
     """A recipe, with names in place of the objects."""
-    settings = _model_settings(trainer) | {"dataset_name": f"{MODULE}.train_dataset"}
+    data, is_chat = trainer.train_dataset, trainer.given["chat_prompts"]
+    is_blank = _is_stored(data) and data[0] == {"prompt": blank_prompt(is_chat)}  # an environment makes the prompts
+    settings = _model_settings(trainer) | {"dataset_name": None if is_blank else f"{MODULE}.train_dataset"}
     # A trainer takes its prompts as they are, where a recipe would give a chat model's text the template.
-    settings["use_chat_template"] = trainer.given["chat_prompts"]
+    settings["use_chat_template"] = is_chat
     settings |= {key: _names(value) for key, value in trainer.given.items() if key in CODE_KEYS and value}
     settings |= _plain(without_secrets(conceal(saved_settings(trainer.args))))  # also those added in place
     for key in ("advantage", "surrogate"):
@@ -199,7 +205,7 @@ def _start_digest(model: nn.Module, settings: dict[str, Any]) -> str | None:
     """Of the start's files, or else of a few entries of each weight. A report pools only runs that share it."""
     if name := settings["model_name_or_path"]:
         folder = _local_folder(name, settings["model_revision"])
-        return folder and of_model(folder, "")
+        return of_model(folder, "") if folder else None
     rows = [weight.detach().flatten()[:8].tolist() for name, weight in model.named_parameters() if "lora_" not in name]
     return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
 

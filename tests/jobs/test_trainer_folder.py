@@ -1,6 +1,7 @@
 """The folder of a trainer that was built in Python is recorded, and can be reported, scored and exported."""
 
 import json
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -72,6 +73,37 @@ def test_it_is_reported_scored_and_exported(tiny_llama, tmp_path, capsys, kind):
     torch.testing.assert_close(logits(exported), logits(trainer.model))
     assert commands.rlkit("export", "out/checkpoint-2", "narrow", "--dtype", "bfloat16") == 0
     assert ("survives the rounding. Of" in capsys.readouterr().out) == (kind != "random")
+
+
+class Echo(rlkit.TextEnvironment):
+    def reset(self, seed=0, **_):
+        return "say 1"
+
+    def step(self, action):
+        return "", float("1" in action), True
+
+
+def test_a_run_in_an_environment_is_scored_only_with_that_environment(tiny_llama):
+    factory = partial(Echo)
+    args = rlkit.GRPOConfig("out", max_steps=1, num_generations=4, max_completion_length=32, bf16=False)
+    rlkit.GRPOTrainer(tiny_llama, args=args, environment_factory=factory).train()
+    with pytest.raises(InputError, match="`--environment`"):
+        rlkit.evaluate("out")
+    result = rlkit.evaluate("out", environment=factory, max_eval_samples=5)
+    rewards = [float("1" in row["turns"][0]["policy"]) for row in lines(result["answers"])]
+    assert len(rewards) == 20 and result["scores"]["reward"]["mean"] == pytest.approx(mean(rewards))
+
+
+def test_a_run_that_began_with_a_saved_adapter_is_scored_against_it(tiny_llama, tmp_path):
+    first = trainer_of(tiny_llama, lora=True)
+    first.train()
+    first.save_model("adapter")
+    trainer = trainer_of("adapter", learning_rate=0.0, max_steps=1)
+    trainer.train()
+    result = rlkit.evaluate("out", dataset_name="test.jsonl", reward_funcs="mine.py:digits")
+    assert result["scores"]["kl"]["mean"] == pytest.approx(0, abs=1e-9)
+    exported = AutoModelForCausalLM.from_pretrained(rlkit.load("out").export("model"))
+    torch.testing.assert_close(logits(exported), logits(first.model))
 
 
 def test_an_adapter_is_not_put_on_other_weights_than_it_trained_on(tiny_llama):
