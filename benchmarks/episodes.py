@@ -41,7 +41,7 @@ def play(seconds: float, **settings: int) -> list[str]:
 if __name__ == "__main__":
     cases = {
         "no sleep": play(0),
-        "each call sleeps for a second": play(1),
+        "each call sleeps for a second, on threads": play(1, max_concurrent_calls=EPISODES),
         "a cache for half of them": play(0, sampling_token_budget=EPISODES // 2 * 192),
     }
     header = [f"{EPISODES} episodes of {TURNS} turns", "times that a token is computed", "seconds a turn"]

@@ -13,7 +13,7 @@ import rlkit
 import rlkit.rewards
 from rlkit.cli import keys_command as keys
 from rlkit.cli.main import main
-from rlkit.recipe.key_types import FIELDS
+from rlkit.recipe.key_sets import FIELDS
 from tests.kit.commands import ROOT
 
 ORDER = """common objective store usercode policy rewards data config rollouts update trainers recipe jobs compare

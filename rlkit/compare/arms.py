@@ -11,10 +11,11 @@ from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.compare.pools import REWARD_KEYS
 from rlkit.compare.study import METRICS
 from rlkit.compare.sweep_file import Sweep, folder_name
-from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, check_sources, defaults_of, notes_on, standing
+from rlkit.jobs.resume import check_sources, defaults_of, notes_on, standing
 from rlkit.jobs.run_start import check_output_dir
 from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, missing_packages, prepare
+from rlkit.recipe.key_sets import FREE_KEYS, LAYOUT_KEYS
 from rlkit.recipe.parts import PARTS, idle_keys
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import checker_among
@@ -22,8 +23,8 @@ from rlkit.store.atomic import checkpoints_in
 from rlkit.store.corrections import in_words
 from rlkit.store.fingerprints import fingerprint
 from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.usercode.functions import name_of
 from rlkit.usercode.methods import Method
-from rlkit.usercode.reward_calls import name_of
 
 CLIPPING = {"epsilon", "epsilon_high", "delta", "surrogate", "importance_sampling_level", "off_policy_mask_threshold"}
 KL = {"kl_placement", "kl_estimator", "use_bias_correction_kl", "kl_horizon"}

@@ -8,11 +8,12 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError
 from rlkit.config.specs import FilterSpec, Specs
 from rlkit.jobs.inspector import inspector
-from rlkit.jobs.resume import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS
 from rlkit.recipe.inputs import Prepared
+from rlkit.recipe.key_sets import keys_with
 from rlkit.rollouts.filter import collect
 from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.source import GroupSource
@@ -21,20 +22,11 @@ from rlkit.rollouts.types import Group, Outcome, outcomes_of
 from rlkit.update.pipeline import Pipeline
 from rlkit.update.preparation import prepare_rollout
 from rlkit.update.token_metrics import TokenMetrics
-from rlkit.usercode.methods import SURROGATE_SETTINGS
 
 LEAST_COMPLETIONS = 64
 KINDS = ("short, right", "long, right", "short, wrong", "long, wrong")
 # What an arm may change and still be applied to the baseline's samples. Of these, the optimizer's do not show.
-OBJECTIVE_KEYS = {*FREE_KEYS, *LAYOUT_KEYS, *LENGTH_KEYS, *SURROGATE_SETTINGS} | set(
-    """algorithm loss_aggregation zero_variance zero_variance_tolerance zero_variance_reward max_refill_rounds beta
-    kl_placement kl_estimator kl_target kl_horizon use_bias_correction_kl advantage scale_rewards gamma surrogate
-    epsilon epsilon_high delta importance_sampling_level num_iterations entropy_coef overlong_buffer
-    missing_eos_penalty reward_clip repetition_penalty_coef repetition_ngram_size step_credit
-    mask_truncated_completions vllm_importance_sampling_correction learning_rate lr_scheduler_type warmup_steps optim
-    vllm_importance_sampling_mode weight_decay max_grad_norm advantage_kwargs surrogate_kwargs skip_solved
-    off_policy_mask_threshold multi_objective_aggregation""".split()
-)
+OBJECTIVE_KEYS = keys_with(Is.OBJECTIVE | Is.FREE_ON_RESUME | Is.LAYOUT | Is.LENGTH)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from rlkit.store.record import Record
 from rlkit.store.relocation import CODE_KEYS, MODEL_KEYS
 from rlkit.store.run_folder import last_code
 
+# A report is made without torch, and so without the keys' declarations. A test holds these lists equal to them.
 REWARD_KEYS = (
     "reward_funcs",
     "reward_weights",

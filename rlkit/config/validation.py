@@ -14,7 +14,6 @@ from rlkit.common.errors import InputError, counted, nearest
 from rlkit.config.grpo_keys import GRPOKeys
 from rlkit.config.key_lookup import keys_of, library_class, types_of
 from rlkit.config.launch import zero_stage
-from rlkit.config.trl_keys import TRL_KEYS
 from rlkit.usercode.loader import names_code
 from rlkit.usercode.methods import OFFERED, Method
 
@@ -25,8 +24,6 @@ BOUNDS: dict[Is, tuple[Callable[[float], bool], str]] = {
     Is.NOT_ZERO: (lambda value: value != 0, "above 0, or -1 to train for `num_train_epochs`"),
 }
 NOT_COMPILED = ["use_vllm", "rollout_dtype", "generation_kwargs", "cache_implementation"]
-PARAMETERS = {key.needs: [name for name in TRL_KEYS if TRL_KEYS[name].needs == key.needs] for key in TRL_KEYS.values()}
-del PARAMETERS[""]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlkit.common.declarations import described
+from rlkit.common.declarations import Is, described
 from rlkit.common.errors import InputError, nearest
 from rlkit.rewards import gym
 
@@ -16,6 +16,8 @@ class DataSettings:
     dataset_name: str | None = described(
         None,
         "A file, a Hub data set, or a folder that is laid out like one or was written by `save_to_disk`.",
+        Is.DATA,
+        displaces=["task", "datasets"],
         topic="Data",
     )
     dataset_config: str | None = described(
@@ -30,26 +32,35 @@ class DataSettings:
         False, "Not supported: rlkit needs every row, to keep held-out prompts out of training."
     )
     eval_dataset_name: str | None = described(
-        None, "A file or data set of held-out rows. A data set gives its test split, or its only split."
+        None,
+        "A file or data set of held-out rows. A data set gives its test split, or its only split.",
+        Is.DATA,
+        displaces=["test_split_size"],
     )
     dataset_encoding: str | None = described(
-        None, "The encoding of the files of `dataset_name`, such as `cp1252`. By default they must be Unicode."
+        None,
+        "The encoding of the files of `dataset_name`, such as `cp1252`. By default they must be Unicode.",
+        Is.FREE_ON_RESUME,
     )
-    eval_dataset_encoding: str | None = described(None, "The same for `eval_dataset_name`.")
+    eval_dataset_encoding: str | None = described(None, "The same for `eval_dataset_name`.", Is.FREE_ON_RESUME)
     dataset_infer_types: bool = described(
         False, "Let `datasets` parse the CSV and JSON files of a Hub data set. It guesses types, so `007` becomes 7."
     )
     task: str | None = described(
-        None, "A built-in task, or `reasoning_gym/NAME`. Set this or `dataset_name`, not both."
+        None,
+        "A built-in task, or `reasoning_gym/NAME`. Set this or `dataset_name`, not both.",
+        displaces=["dataset_name", "dataset_config", "datasets"],
     )
     task_kwargs: dict | None = described(None, "The settings of a reasoning-gym task.")
     datasets: list[dict] | None = described(
         None, "Not supported: join the data sets, and name the result in `dataset_name`."
     )
     test_split_size: float | None = described(
-        None, "Hold out this share of the distinct training prompts, or this many if it is 1 or more."
+        None,
+        "Hold out this share of the distinct training prompts, or this many if it is 1 or more.",
+        displaces=["eval_dataset_name"],
     )
-    dataset_prompt_column: str = described("prompt", "The column that holds text or chat messages.")
+    dataset_prompt_column: str = described("prompt", "The column that holds text or chat messages.", Is.WORDING)
     dataset_answer_column: str | None = described(
         AUTO, "The column that holds the answer. `column.field` reaches into an object, and null means no answers."
     )
@@ -57,12 +68,13 @@ class DataSettings:
     dataset_allow: list[str] | None = described(
         None, f"What looks like a mistake in the data, but is meant. Any of: `{'`, `'.join(ALLOWANCES)}`."
     )
-    prompt_template: str | None = described(None, "Text with `{column}` placeholders.")
-    system_prompt: str | None = described(None, "A system message. It replaces one that the row has.")
+    prompt_template: str | None = described(None, "Text with `{column}` placeholders.", Is.WORDING)
+    system_prompt: str | None = described(None, "A system message. It replaces one that the row has.", Is.WORDING)
     use_chat_template: bool | None = described(
         None,
         "Send a text prompt as a user message. By default that is done for a chat model, and where the recipe sets "
         "`system_prompt`, `chat_template` or tools.",
+        Is.WORDING,
     )
     max_eval_samples: int = described(200, "How many held-out prompts are scored. 0 scores none.")
     eval_on_spare: bool = described(

@@ -11,11 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.common import yaml_file
 from rlkit.common.python_objects import is_object_name
-from rlkit.jobs.resume import FREE_KEYS
 from rlkit.policy.adapters import adapter_base
-from rlkit.recipe.key_types import FIELDS
+from rlkit.recipe.key_sets import FIELDS, FREE_KEYS, PATH_KEYS
 from rlkit.store import checkpoints
-from rlkit.store.relocation import PATH_KEYS
 from rlkit.store.run_folder import RunFolder
 
 

@@ -14,28 +14,15 @@ from rlkit.common.yaml_file import Layer, dump
 from rlkit.data.survey import survey
 from rlkit.recipe.identity import is_model_entry, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
+from rlkit.recipe.key_sets import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS, PATH_KEYS
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.record import Record
-from rlkit.store.relocation import PATH_KEYS
 from rlkit.store.run_folder import RunFolder
 
-LAYOUT_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
 FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
-LENGTH_KEYS = ("max_steps", "num_train_epochs")
-# These say where and how a run is carried out and recorded, and not what it learns.
-FREE_KEYS = frozenset(
-    """output_dir run_name report_to project disable_tqdm log_level log_completions num_completions_to_print
-    save_strategy save_steps save_total_limit push_to_hub hub_model_id use_cpu dataloader_pin_memory ddp_timeout
-    per_device_eval_batch_size activation_checkpointing activation_checkpointing_kwargs fast_path pad_to_multiple_of
-    vllm_server_base_url vllm_server_host vllm_server_port vllm_gpu_memory_utilization monitors stop_on_alarm
-    vllm_group_port vllm_server_timeout logging_steps logging_strategy logging_first_step reward_warning_seconds
-    hub_strategy hub_always_push hub_private_repo hub_revision sampling_token_budget compile_decoder
-    max_concurrent_calls call_timeout eval_kl dataset_encoding eval_dataset_encoding
-    """.split()
-)
 
 
 @dataclass(frozen=True)
@@ -170,8 +157,8 @@ def check_sources(folder: RunFolder, recipe: Recipe, sources: dict[str, list[str
 def _fit_batch(saved: dict[str, Any], processes: int, recipe: Recipe) -> list[str]:
     """The batch keys that make the global batch differ from the saved run's."""
     args = recipe.args
-    size, accumulation, steps = (saved[key] for key in LAYOUT_KEYS)
-    rows, parts = size * accumulation * processes, steps // accumulation
+    size, accumulation = saved["per_device_train_batch_size"], saved["gradient_accumulation_steps"]
+    rows, parts = size * accumulation * processes, saved["steps_per_generation"] // accumulation
     unchanged = (args.per_device_train_batch_size, args.gradient_accumulation_steps) == (size, accumulation)
     if unchanged and args.world_size != processes:
         share, left = divmod(rows, args.world_size)

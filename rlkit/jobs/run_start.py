@@ -13,8 +13,9 @@ from rlkit.common.errors import InputError
 from rlkit.common.terminal import note, say
 from rlkit.config.launch import zero_stage
 from rlkit.data.survey import survey
-from rlkit.jobs.resume import LENGTH_KEYS, Standing, check_sources, from_its_weights
+from rlkit.jobs.resume import Standing, check_sources, from_its_weights
 from rlkit.recipe.identity import code_fingerprints, source_facts
+from rlkit.recipe.key_sets import LENGTH_KEYS, PATH_KEYS
 from rlkit.recipe.recipe import Recipe
 from rlkit.rollouts.reward_set import as_list
 from rlkit.rollouts.stream import is_chat
@@ -24,7 +25,6 @@ from rlkit.store.corrections import in_words
 from rlkit.store.file_names import MODEL_FILES, RUN_FILES, WEIGHTS
 from rlkit.store.ledger import CARD
 from rlkit.store.migrations import READING_KEYS
-from rlkit.store.relocation import PATH_KEYS
 from rlkit.store.run_folder import RunFolder, last_code
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.trainers.saver import ELSEWHERE, checkpoint_names

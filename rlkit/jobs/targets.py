@@ -9,13 +9,13 @@ from datasets import Dataset, concatenate_datasets
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.config.grpo import GRPOConfig
-from rlkit.config.validation import PARAMETERS
 from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
 from rlkit.data.survey import survey
 from rlkit.recipe.bundled import bundled
 from rlkit.recipe.identity import data_facts, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
+from rlkit.recipe.key_sets import KEYS
 from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.store import checkpoints
 from rlkit.store.corrections import in_words
@@ -38,7 +38,7 @@ SCORING = {
     "loss_type": None,
     "beta": 1.0,  # the KL to the reference is scored
     "sync_ref_model": False,
-    **{key: getattr(GRPOConfig, key) for keys in PARAMETERS.values() for key in keys},
+    **{name: getattr(GRPOConfig, name) for name, key in KEYS.items() if key.needs},
     "eval_kl": False,
     "compile_decoder": False,
     "zero_variance": "keep",

@@ -10,11 +10,11 @@ from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.inputs import Prepared
+from rlkit.recipe.key_sets import CODE_KEYS, MODEL_KEYS
 from rlkit.recipe.recipe import Recipe
 from rlkit.rewards.registry import names_a_model
 from rlkit.rollouts.reward_set import as_list
 from rlkit.store import fingerprints
-from rlkit.store.relocation import CODE_KEYS, MODEL_KEYS
 
 
 def data_facts(prepared: Prepared) -> dict[str, Any]:

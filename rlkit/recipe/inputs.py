@@ -32,8 +32,8 @@ from rlkit.rollouts.reward_set import check_rewards, is_model
 from rlkit.rollouts.stream import check_dataset
 from rlkit.rollouts.turns import begin_episodes
 from rlkit.rollouts.types import Prompt
+from rlkit.usercode.functions import name_of
 from rlkit.usercode.loader import import_named
-from rlkit.usercode.reward_calls import name_of
 
 # The names of the monitors in `rlkit.jobs.alarms`, which this package may not import. A test keeps the two equal.
 ALARMS = """held_out_falls second_reward_falls ensemble_disagrees length_runs_away repetition one_answer

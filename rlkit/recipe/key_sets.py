@@ -18,3 +18,11 @@ KEYS: dict[str, Key] = {name: key for section in SECTIONS for name, key in keys_
 def keys_with(traits: Is) -> tuple[str, ...]:
     """The keys that have any of these traits, in the order of their declaration."""
     return tuple(name for name, key in KEYS.items() if key.traits & traits)
+
+
+FREE_KEYS = keys_with(Is.FREE_ON_RESUME)
+LAYOUT_KEYS = keys_with(Is.LAYOUT)
+LENGTH_KEYS = keys_with(Is.LENGTH)
+MODEL_KEYS = keys_with(Is.MODEL)
+CODE_KEYS = keys_with(Is.CODE)
+PATH_KEYS = keys_with(Is.PATH)

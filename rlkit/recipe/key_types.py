@@ -9,7 +9,6 @@ from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Entry, scalar
 from rlkit.config.key_lookup import types_of
 from rlkit.config.validation import check_choice
-from rlkit.recipe.key_sets import FIELDS as FIELDS
 from rlkit.recipe.key_sets import KEYS, SECTIONS
 
 _TYPES = {name: types for section in SECTIONS for name, types in types_of(section).items()}

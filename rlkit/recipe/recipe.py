@@ -25,14 +25,14 @@ from rlkit.config.saved_settings import saved_settings
 from rlkit.data.data_settings import DataSettings
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.bundled import locate
-from rlkit.recipe.key_sets import FIELDS, KEYS, keys_with
+from rlkit.recipe.key_sets import FIELDS, KEYS, PATH_KEYS, keys_with
 from rlkit.recipe.key_types import convert, takes_null
 from rlkit.recipe.parts import ADAPTER, CRITIC, PARTS, idle_keys, require_choice
 from rlkit.recipe.run_settings import RunSettings
 from rlkit.recipe.saved_recipe import read_recipe
 from rlkit.recipe.spellings import hint, merge, translate
 from rlkit.rewards import gym
-from rlkit.store.relocation import PATH_KEYS, split_function
+from rlkit.store.relocation import split_function
 
 Source = str | Path | Mapping[str, Any] | None  # a file, a bundled name, the keys themselves, or no recipe at all
 

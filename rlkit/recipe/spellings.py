@@ -40,14 +40,6 @@ _FOREIGN = {
 }
 MEANS = {name: key for key, names in _FOREIGN.items() for name in names.split()}
 
-# Setting a key in a later layer clears these from the earlier ones.
-DISPLACES = {
-    "task": ["dataset_name", "dataset_config", "datasets"],
-    "dataset_name": ["task", "datasets"],
-    "eval_dataset_name": ["test_split_size"],
-    "test_split_size": ["eval_dataset_name"],
-} | {name: list(key.displaces) for name, key in KEYS.items() if key.displaces}
-
 
 def translate(layer: Layer, notes: list[str]) -> Layer:
     """The layer in today's keys."""
@@ -100,6 +92,7 @@ def merge(layers: list[Layer]) -> Layer:
     """A later layer wins, also over the keys that its own keys displace."""
     merged: Layer = {}
     for layer in layers:
-        displaced = {other for key, entry in layer.items() if entry.value for other in DISPLACES.get(key, [])}
+        keys = [KEYS[name] for name, entry in layer.items() if entry.value and name in KEYS]
+        displaced = {name for key in keys for name in key.displaces}
         merged = {key: entry for key, entry in merged.items() if key not in displaced} | layer
     return merged

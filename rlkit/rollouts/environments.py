@@ -13,7 +13,7 @@ from rlkit.common.errors import EnvironmentFailure, InputError, nearest
 from rlkit.rollouts.tools import ToolHealth
 from rlkit.usercode.blame import users_error
 from rlkit.usercode.caller import FAILURES, Caller, Job
-from rlkit.usercode.reward_calls import name_of
+from rlkit.usercode.functions import name_of
 from rlkit.usercode.watchdog import CallTimeout
 
 NOT_TOOLS = ("reset", "get_reward")

@@ -16,7 +16,8 @@ from rlkit.rewards.reward_models import Ensemble, Placement, RewardModel, StepMo
 from rlkit.rewards.steps import Steps, split_steps
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.types import Group, Reward, Trajectory, outcomes_of
-from rlkit.usercode.reward_calls import Call, name_of, outcome_scores, step_scores
+from rlkit.usercode.functions import name_of
+from rlkit.usercode.reward_calls import Call, outcome_scores, step_scores
 
 NO_STEPS = np.empty(0)
 _SO_FAR = "for every completion so far."

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+# A run is read without torch, and so without the keys' declarations. A test holds these lists equal to them.
 MODEL_KEYS = ("model_name_or_path", "reward_model_name_or_path", "value_model", "ref_model_name_or_path")
 # The first two may name models as well, and the last two something built in.
 CODE_KEYS = ("reward_funcs", "step_reward_funcs", "rollout_func", "environment", "tools", "advantage", "surrogate")

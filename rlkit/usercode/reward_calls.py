@@ -19,7 +19,6 @@ from rlkit.common.terminal import excerpt
 from rlkit.usercode.blame import blamed, reported_if_slow, suspect_rows
 from rlkit.usercode.caller import FAILURES
 from rlkit.usercode.event_loop import shared_loop
-from rlkit.usercode.functions import name_of as name_of
 
 LARGEST = 1e100  # a variance squares rewards, and must stay finite
 MOST_RETRIES = 2

@@ -10,11 +10,13 @@ from rlkit import GRPOConfig, PPOConfig
 from rlkit.cli.keys_command import every_key
 from rlkit.common.declarations import Description, Is
 from rlkit.common.errors import InputError
+from rlkit.compare import pools
 from rlkit.config.old_keys import RENAMED
 from rlkit.config.trl_keys import ROWS
 from rlkit.recipe.flags import parse_overrides
 from rlkit.recipe.key_sets import FIELDS, KEYS, keys_with
 from rlkit.recipe.recipe import load_recipe
+from rlkit.store import relocation
 
 START = {"model_name_or_path": "some/model", "task": "largest"}
 
@@ -28,6 +30,20 @@ def test_each_row_of_trls_keys_names_a_key_of_trls_that_has_no_other_declaration
 
 def test_keys_refer_only_to_keys_that_exist():
     assert {*RENAMED.values(), *(name for key in KEYS.values() for name in key.displaces)} <= KEYS.keys()
+
+
+@pytest.mark.parametrize(
+    ("listed", "trait"),
+    [
+        (relocation.MODEL_KEYS, Is.MODEL),
+        (relocation.CODE_KEYS, Is.CODE),
+        (relocation.PATH_KEYS, Is.PATH),
+        (pools.REWARD_KEYS, Is.REWARD),
+        (pools.WORDING_KEYS, Is.WORDING),
+    ],
+)
+def test_the_lists_for_reading_a_run_without_torch_agree_with_the_declarations(listed, trait):
+    assert set(listed) == set(keys_with(trait))
 
 
 def test_the_optional_parts_have_all_their_keys():
