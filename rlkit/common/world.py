@@ -85,14 +85,3 @@ class World:
         """End the backend's threads. One that still holds a tensor when Python shuts down aborts the process."""
         if dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
-
-
-def all_gather(value: T) -> list[T]:
-    return World.current().all_gather(value)
-
-
-def on_main(action: Callable[[], T]) -> T:
-    return World.current().on_main(action)
-
-
-leave = World.leave
