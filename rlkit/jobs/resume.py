@@ -15,7 +15,7 @@ from rlkit.data.survey import survey
 from rlkit.recipe.identity import is_model_entry, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.key_sets import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS, PATH_KEYS
-from rlkit.recipe.recipe import Recipe, load_recipe, peek
+from rlkit.recipe.recipe import Recipe, Source, load_recipe, peek
 from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
 from rlkit.store.migrations import READING_KEYS
@@ -33,7 +33,7 @@ class Standing:
     finished: bool = False
 
 
-def load_to_resume(source: str, layers: Sequence[Layer], processes: int = 1) -> Recipe:
+def load_to_resume(source: Source, layers: Sequence[Layer], processes: int = 1) -> Recipe:
     """The recipe, with the defaults that the run in its `output_dir` had, if an earlier rlkit began that."""
     folder = RunFolder(Path(peek(source, layers, "output_dir")["output_dir"]).expanduser())
     recipe = load_recipe(source, layers, processes, defaults := defaults_of(folder))

@@ -1,17 +1,11 @@
 """Make a run's folder ready: for a new run, or to go on from a checkpoint. Only the main process does this."""
 
 import os
-import platform
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rlkit.common.errors import InputError
 from rlkit.common.terminal import note, say
-from rlkit.config.launch import zero_stage
 from rlkit.data.survey import survey
 from rlkit.jobs.resume import Standing, check_sources, from_its_weights
 from rlkit.recipe.identity import code_fingerprints, source_facts
@@ -27,9 +21,8 @@ from rlkit.store.ledger import CARD
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.run_folder import RunFolder, last_code
 from rlkit.trainers.grpo_trainer import GRPOTrainer
+from rlkit.trainers.run_record import machine_facts
 from rlkit.trainers.saver import ELSEWHERE, checkpoint_names
-
-PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
 
 
 def check_output_dir(recipe: Recipe, folder: RunFolder) -> None:
@@ -70,7 +63,7 @@ def begin(
         check_sources(folder, recipe, sources)
     checkpoint = _checkpoint(folder, trainer, found)
     step = checkpoints.step_of(checkpoint) if checkpoint else 0
-    facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **_machine(trainer)}
+    facts = {"status": "running", "error": None, "folder": os.path.abspath(folder.path), **machine_facts(args)}
     facts |= data | {"chat_prompts": is_chat(trainer.train_dataset), "source_fingerprints": sources}
     folder.forget_failure()
     if found.holds_run:
@@ -152,17 +145,3 @@ def _code_history(facts: dict[str, Any], now: dict[str, str], step: int) -> dict
         note(f"{file} has been edited. The run goes on, and run.json records the change from step {step + 1}.")
         changes.append({"step": step + 1, "file": file, "fingerprint": now[file]})
     return {"code_fingerprints": now | first, "code_changes": changes}
-
-
-def _machine(trainer: GRPOTrainer) -> dict[str, Any]:
-    args, versions = trainer.args, {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(PackageNotFoundError):
-            versions[package] = version(package)
-    gpu = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else None
-    return {
-        "num_processes": args.world_size,
-        "zero_stage": zero_stage(args),
-        "versions": versions,
-        "hardware": {"device": args.device.type, "gpu": gpu, "cpus": os.cpu_count(), "system": platform.platform()},
-    }

@@ -20,7 +20,7 @@ from rlkit.recipe.recipe import Recipe, load_recipe
 from rlkit.store import checkpoints
 from rlkit.store.corrections import in_words
 from rlkit.store.fingerprints import fingerprint
-from rlkit.store.migrations import READING_KEYS, trained_after_split_by_rows
+from rlkit.store.migrations import READING_KEYS
 from rlkit.store.run_folder import RunFolder
 
 # Scoring needs no critic, no filter and no batch of training prompts, whatever the run trained with.
@@ -200,9 +200,9 @@ def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
 
 def _trained_questions(run: Path) -> set[str]:
     data = load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")]).data
-    if data.test_split_size and RunFolder(run).facts().get("split_by_rows"):
+    if data.test_split_size and (split := RunFolder(run).record().own_split):
         every_prompt = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train["prompt"])
-        return set(map(_question, trained_after_split_by_rows(every_prompt, data.test_split_size)))
+        return set(map(_question, split(every_prompt, data.test_split_size)))
     return set(map(_question, load_prompts(data).train["prompt"]))
 
 

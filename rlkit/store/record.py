@@ -1,12 +1,13 @@
 """What a run says of itself in run.json and recipe.yaml, and how its inputs differ from today's."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlkit.store.corrections import changing_scores
+from rlkit.store.migrations import trained_after_split_by_rows
 from rlkit.store.relocation import split_function
 
 
@@ -66,7 +67,12 @@ class Record:
 
     def was_split_otherwise(self, data_fingerprint: str) -> bool:
         """Whether `test_split_size` may now hold out rows that the run trained on. The fingerprint is today's."""
-        return bool(self.facts.get("split_by_rows")) and self.facts.get("data_fingerprint") != data_fingerprint
+        return self.own_split is not None and self.facts.get("data_fingerprint") != data_fingerprint
+
+    @property
+    def own_split(self) -> Callable[[Sequence[Any], float], list[Any]] | None:
+        """If the run applied `test_split_size` in another way: a function from all rows to those that it trained on."""
+        return trained_after_split_by_rows if self.facts.get("split_by_rows") else None
 
     def source_digests(self, key: str, digest_of: Callable[[str, str], str | None]) -> list[str | None]:
         """Of the models or functions that `key` named. rlkit 0.1.0 recorded none, but its files may still be there."""
