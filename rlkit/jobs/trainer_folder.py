@@ -2,13 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from rlkit.common.errors import InputError
 from rlkit.common.python_objects import is_lost
 from rlkit.common.yaml_file import Layer
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.identity import source_digest
+from rlkit.rollouts.reward_set import as_list
 from rlkit.store.relocation import CODE_KEYS
 from rlkit.store.run_folder import RunFolder
 
@@ -55,7 +55,7 @@ def require_objects(run: Path, overrides: Layer) -> None:
     settings = RunFolder(run).settings()
     # Scoring computes no advantage and no loss.
     keys = [key for key in CODE_KEYS if key not in ("advantage", "surrogate", *overrides)]
-    needed = {key: "`file.py:name`" for key in keys if any(map(is_lost, _listed(settings.get(key))))}
+    needed = {key: "`file.py:name`" for key in keys if any(map(is_lost, as_list(settings.get(key))))}
     if is_lost(settings.get("dataset_name")) and not overrides.keys() & DATA_KEYS:
         needed = {"dataset_name": "a file of the prompts to score"} | needed
     if needed:
@@ -64,7 +64,3 @@ def require_objects(run: Path, overrides: Layer) -> None:
             f"The run in {run} was given objects in Python, which its folder does not hold. Pass {flags}. "
             "`rlkit.evaluate` takes these as keywords, and a function or a class as it is."
         )
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

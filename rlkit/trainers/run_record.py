@@ -25,12 +25,13 @@ from rlkit.config.launch import zero_stage
 from rlkit.config.saved_settings import saved_settings
 from rlkit.data.prompts import blank_prompt
 from rlkit.policy.adapters import base_of
+from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
 from rlkit.store.atomic import read_json
 from rlkit.store.file_names import RUN_FILES
-from rlkit.store.fingerprints import fingerprint, of_model
+from rlkit.store.fingerprints import fingerprint, of_code, of_model
 from rlkit.store.ledger import Occupied
-from rlkit.store.relocation import CODE_KEYS
+from rlkit.store.relocation import CODE_KEYS, split_function
 from rlkit.store.run_folder import Busy, RunFolder
 from rlkit.usercode.methods import Method
 
@@ -104,6 +105,7 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
     settings = _settings(trainer)
     folder.save_settings(settings)
     folder.ledger.remove(folder.ledger.owned("run.json", "eval.json"))
+    functions = [name for key in CODE_KEYS for name in as_list(settings.get(key))]
     facts = {
         "status": "running",
         "error": None,
@@ -113,6 +115,7 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "folder": os.path.abspath(folder.path),
         "chat_prompts": trainer.given["chat_prompts"],
         "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
+        "code_fingerprints": of_code(name for name in functions if ".py:" not in name or os.path.isabs(name)),
         "data_fingerprint": _fingerprint(trainer.train_dataset),
         "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
     }
@@ -136,10 +139,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
     # A trainer takes its prompts as they are, where a recipe would give a chat model's text the template.
     settings["use_chat_template"] = is_chat
     settings |= {key: _names(value) for key, value in trainer.given.items() if key in CODE_KEYS and value}
+    settings |= {key: as_list(settings[key]) for key in ("reward_funcs", "step_reward_funcs") if key in settings}
     settings |= _plain(without_secrets(conceal(saved_settings(trainer.args))))  # also those added in place
     for key in ("advantage", "surrogate"):
-        if isinstance(method := getattr(trainer.args, key), Method) and ".py:" not in method:
-            settings[key] = name_for(method.function)
+        if isinstance(method := getattr(trainer.args, key), Method):
+            file, function = split_function(method)
+            settings[key] = _place(file) + function if function else name_for(method.function)
     return settings | {"output_dir": os.path.abspath(trainer.args.output_dir)}
 
 
