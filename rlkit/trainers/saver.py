@@ -83,7 +83,7 @@ class Saving(trl.GRPOTrainer):
 
     def _start_recording(self, stack: ExitStack, checkpoint: str | None) -> None:
         """The recorder stays after training, for the scores of a later `evaluate`."""
-        self.callback_handler.remove_callback(Recorder)
+        self.remove_callback(Recorder)
         self._recorded_in = None if self.describe else stack.enter_context(recorded_run(self, checkpoint))
         if self.describe or self._recorded_in:
             self.add_callback(Recorder(self, RunFolder(self.ledger.folder)))
