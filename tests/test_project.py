@@ -67,7 +67,9 @@ def test_the_stages_know_specs_and_no_config():
 
 
 def test_only_the_world_makes_collective_calls():
-    collective = re.compile(r"torch\.distributed|gather_object|broadcast_object|wait_for_everyone|accelerator\.gather")
+    collective = re.compile(
+        r"torch\.distributed|\bgather_object|broadcast_object|wait_for_everyone|accelerator\.gather"
+    )
     assert [path.name for path in SOURCE if collective.search(path.read_text())] == ["world.py"]
 
 

@@ -50,7 +50,7 @@ def _show_traceback(*error: Any) -> None:
 
 
 def _run(options: argparse.Namespace, extra: list[str]) -> int:
-    from rlkit.cli.quiet import tidy_output
+    from rlkit.cli.tidy_output import tidy_output
     from rlkit.recipe.flags import parse_overrides
 
     options.override_words = extra

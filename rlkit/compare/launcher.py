@@ -52,7 +52,7 @@ def launch(words: list[str], variables: dict[str, str], log: Path, config: str |
     has_socket = sys.platform == "linux" and len(os.fsencode(tempfile.gettempdir())) <= LONGEST_TEMPORARY_PATH
     if has_socket and not config and not torch.accelerator.is_available():
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["rlkit.compare.preloaded"])
+        context.set_forkserver_preload(["rlkit.compare.fork_server"])
         process = context.Process(target=_run_forked, args=(words, environment, log))
         with _without_main_module():
             process.start()

@@ -20,7 +20,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-PRELOADED = """rlkit.compare.preloaded accelerate.commands.launch torch.distributed.run
+PRELOADED = """rlkit.compare.fork_server accelerate.commands.launch torch.distributed.run
     transformers.models.llama.modeling_llama tests.kit.scripted""".split()
 
 
@@ -60,7 +60,7 @@ def ask(folder, words):
 
 def serve(folder):
     """Returns only in a fork, with its request."""
-    from rlkit.cli.quiet import tidy_output
+    from rlkit.cli.tidy_output import tidy_output
     from rlkit.common.fast_imports import importing_libraries
 
     os.environ["DS_ACCELERATOR"] = "cpu"

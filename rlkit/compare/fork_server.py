@@ -6,7 +6,7 @@ from importlib import import_module
 from rlkit.common.fast_imports import importing_libraries
 
 # The libraries read how much to print when they are imported.
-with import_module("rlkit.cli.quiet").tidy_output(), importing_libraries():
+with import_module("rlkit.cli.tidy_output").tidy_output(), importing_libraries():
     for name in ("rlkit.cli.main", "rlkit.cli.train_command", "rlkit.compare.launcher"):
         import_module(name)
     # transformers builds this table of all architectures when it loads its first model. It is no public name.
