@@ -10,26 +10,50 @@ import hashlib
 import inspect
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import CellType, CodeType, ModuleType
 from typing import Any
 
 MODULE = "in_python"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
-# A function may log or cache in a list or a dict, so each counts as it was when it was first seen. By `id`.
-_first_seen: dict[int, tuple[Any, Any]] = {}
+
+Snapshots = dict[int, tuple[Any, Any]]  # by `id`: a list, a dict or a set, and the content that it counts as
+# A function may log or cache in one of those, so each counts as it was until the user changes it between two jobs.
+_snapshots: Snapshots = {}
+_left_as: dict[int, str] = {}
+_in_a_job = ContextVar("in_a_job", default=False)
+
+
+@contextmanager
+def own_changes_ignored() -> Iterator[None]:
+    """Around a job: what its functions write into their lists and dicts does not make them other functions."""
+    if _in_a_job.get():
+        yield
+        return
+    for key, left in list(_left_as.items()):
+        if _text(_snapshots[key][0], {}) != left:
+            del _snapshots[key], _left_as[key]
+    token = _in_a_job.set(True)
+    try:
+        yield
+    finally:
+        _in_a_job.reset(token)
+        _left_as.update({key: _text(value, {}) for key, (value, _) in list(_snapshots.items())})
 
 
 def name_for(value: Any) -> str:
     """The same in every process that defines the object in the same way."""
-    return _import_path(value) or _object_name(value, _ADDRESS.sub("", ascii(_content(value, set()))))
+    return _import_path(value) or _object_name(value, _ADDRESS.sub("", _text(value, _snapshots)))
 
 
 def importable_name(value: Any) -> str:
     """A name that this process can import from now on. Objects that only their addresses tell apart get two."""
     if path := _import_path(value):
         return path
-    name = _object_name(value, ascii(_content(value, set())))
+    name = _object_name(value, _text(value, _snapshots))
     setattr(sys.modules.setdefault(MODULE, ModuleType(MODULE)), name.partition(".")[2], value)
     return name
 
@@ -59,19 +83,23 @@ def _object_name(value: Any, content: str) -> str:
     return f"{MODULE}.{word}_{hashlib.sha256(content.encode()).hexdigest()[:8]}"
 
 
-def _content(value: Any, seen: set[int]) -> Any:
+def _text(value: Any, snapshots: Snapshots) -> str:
+    return ascii(_content(value, set(), snapshots))
+
+
+def _content(value: Any, seen: set[int], snapshots: Snapshots) -> Any:
     def inside(*items: Any) -> list[Any]:
-        return [_content(item, seen) for item in items]
+        return [_content(item, seen, snapshots) for item in items]
 
     if isinstance(value, tuple):
         return inside(*value)
-    if isinstance(value, set | frozenset) and id(value) not in _first_seen:
-        _first_seen[id(value)] = value, sorted(map(repr, value))
-    if isinstance(value, list | dict) and id(value) not in _first_seen:
-        _first_seen[id(value)] = value, None  # in case it holds itself
-        _first_seen[id(value)] = value, inside(*(value.items() if isinstance(value, dict) else value))
-    if id(value) in _first_seen:
-        return _first_seen[id(value)][1]
+    if isinstance(value, set | frozenset) and id(value) not in snapshots:
+        snapshots[id(value)] = value, sorted(map(repr, value))
+    if isinstance(value, list | dict) and id(value) not in snapshots:
+        snapshots[id(value)] = value, None  # in case it holds itself
+        snapshots[id(value)] = value, inside(*(value.items() if isinstance(value, dict) else value))
+    if id(value) in snapshots:
+        return snapshots[id(value)][1]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, inside(*value.co_consts)]
     if not callable(value):

@@ -65,6 +65,8 @@ def layer_of(values: Mapping[str, Any], place: str) -> Layer:
 
 
 def _entry_of(key: str, value: Any, place: str) -> Entry:
+    if hasattr(value, "tolist"):  # an array, or a number, of numpy or torch
+        value = value.tolist()
     if isinstance(value, Mapping):
         return mapping(layer_of(value, place), place)
     if isinstance(value, list | tuple):
@@ -73,11 +75,11 @@ def _entry_of(key: str, value: Any, place: str) -> Entry:
         return Entry(os.fspath(value), place, os.fspath(value))
     if value is None or isinstance(value, bool):
         return scalar(json.dumps(value), place)
-    if isinstance(value, Real):  # numpy's numbers too
+    if isinstance(value, Real):
         return Entry(int(value) if isinstance(value, Integral) else float(value), place, str(value))
     raise InputError(
         f"{place}: `{key}` is a {type(value).__name__}, which a recipe cannot store. "
-        "Give text, a path, a number, a list or a dict."
+        "Give text, a path, a number, a list or a dict. `GRPOTrainer` takes a model or a data set as an object."
     )
 
 

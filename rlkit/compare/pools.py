@@ -35,6 +35,8 @@ def why_apart(one: Record, other: Record) -> str | None:
             return f"their data differs in the column `{edited[0]}`"
     if edited := _differing(_code_versions(one.facts), _code_versions(other.facts)):
         return f"{edited[0]} was not the same"
+    if one.facts.get("trained_start") != other.facts.get("trained_start"):
+        return "one went on from the weights of its trainer's earlier `train()`"
     models = [{key: run.facts.get("source_fingerprints", {}).get(key) for key in MODEL_KEYS} for run in (one, other)]
     known = [{key: digests for key, digests in own.items() if digests and all(digests)} for own in models]
     return next((f"the files of their `{key}` differ" for key in _differing(known[0], known[1])), None)

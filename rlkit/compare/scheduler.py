@@ -17,7 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rlkit.common.terminal import console, excerpt, note, say
 from rlkit.compare.launcher import Forked, launch
 from rlkit.jobs.stop_signals import IN_SWEEP, on_stop_signals
-from rlkit.store.atomic import last_line, writing
+from rlkit.store.atomic import writing
 from rlkit.store.ledger import Ledger
 from rlkit.store.run_folder import RunFolder
 
@@ -134,6 +134,6 @@ class Scheduler:
 
     def _activity(self) -> str:
         def step(job: SweepJob) -> int:
-            return last_line(job.folder / "metrics.jsonl").get("step", 0)
+            return RunFolder(job.folder).last_metrics().get("step", 0)
 
         return "  |  ".join(f"{excerpt(job.label, 40)}: step {step(job)}" for job, _ in self.running.values())

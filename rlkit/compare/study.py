@@ -1,5 +1,6 @@
 """Runs as they are on the disk, finished or not, grouped into arms."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -213,7 +214,8 @@ def _of_one_kind(runs: dict[int, Run]) -> dict[int, Run]:
 
 
 def _runs_in(folder: Path) -> list[Path]:
-    found = [folder] if (folder / "run.json").is_file() else sorted(path.parent for path in folder.glob("*/run.json"))
+    places = [folder] if RunFolder(folder).facts_file.is_file() else sorted(folder.glob("*/"))
+    found = [place for place in places if os.path.isfile(RunFolder(place).facts_file)]
     if not found:
         raise InputError(f"{folder} holds no run. Name the `output_dir` of runs, or that of one sweep on its own.")
     return found

@@ -25,6 +25,7 @@ from rlkit.recipe.handover import hand_over
 from rlkit.recipe.inputs import Prepared
 from rlkit.store.atomic import read_json
 from rlkit.store.ledger import Ledger
+from rlkit.store.run_folder import RunFolder
 from rlkit.store.sweep_folder import MANIFEST, read_manifest, run_path, trial_folder, write_manifest
 
 # A tuning run is scored once, on prompts that the final comparison never uses.
@@ -220,7 +221,7 @@ def _compare(stages: Stages, cells: list[Cell]) -> None:
 def _write_manifest(sweep: Sweep) -> None:
     """sweep.json holds the design and no score, so every shard writes the same file."""
     folder = sweep.output_dir
-    if (folder / "run.json").exists():
+    if RunFolder(folder).facts_file.exists():
         raise InputError(f"`output_dir` {folder} holds a run. Give the sweep a folder of its own.")
     arms = [{"name": name, "folder": folder_name(name), "settings": own} for name, own in sweep.settings.items()]
     trials = [

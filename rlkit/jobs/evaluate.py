@@ -90,7 +90,7 @@ def _find(name: str, overrides: Layer) -> tuple[Target, bool]:
     for key, meant in (("model_name_or_path", "ref_model_name_or_path"), ("eval_dataset_name", "dataset_name")):
         if key in overrides and meant not in overrides:
             overrides[meant] = overrides.pop(key)
-    target = find_target(str(run / "recipe.yaml"), layer_of(models, "rlkit eval") | overrides)
+    target = find_target(str(folder.recipe_file), layer_of(models, "rlkit eval") | overrides)
     notes, has_start = target.prepared.prompts.notes, bool(target.prepared.recipe.args.ref_model_name_or_path)
     if folder.settings().get("dataset_name"):
         notes.append("The run's own data was an object in Python, so prompts that it trained on are not left out.")

@@ -14,18 +14,18 @@ from trl import get_quantization_config
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from rlkit.common.errors import InputError, RunError
+from rlkit.common.lists import as_list
 from rlkit.common.terminal import note, say
 from rlkit.common.yaml_file import layer_of
 from rlkit.jobs.card import model_card
 from rlkit.jobs.host import borrowed_process
 from rlkit.jobs.targets import SCORING, run_of, started_elsewhere, weights_in
-from rlkit.jobs.trainer_folder import is_trainers, known_start, saved_weights
+from rlkit.jobs.trainer_folder import base_is_gone, is_trainers, known_start, saved_weights
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.weights import load_model
 from rlkit.recipe.model_checks import check_has_weights, read_tokenizer
 from rlkit.recipe.recipe import Recipe, load_recipe
-from rlkit.rollouts.reward_set import as_list
 from rlkit.store.file_names import MODEL_FILES, WEIGHTS
 from rlkit.store.ledger import CARD, Ledger
 from rlkit.store.run_folder import RunFolder
@@ -36,8 +36,9 @@ TOLERANCE = 1e-3  # of the logits' size; float32 rounding is far smaller
 
 
 @borrowed_process()
-def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str = "float32") -> Path:
+def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | torch.dtype = "float32") -> Path:
     """Merging is done on the CPU in float32, whatever the run trained in."""
+    dtype = str(dtype).removeprefix("torch.")
     if dtype not in PRECISIONS:
         raise InputError(f"`dtype` cannot be `{dtype}`. The choices: {', '.join(PRECISIONS)}.")
     source, folder = Path(source).expanduser(), Path(folder).expanduser()
@@ -54,14 +55,14 @@ def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str = "f
     trained_in = {"use_cpu": True, "dtype": RunFolder(run).settings().get("dtype")}
     if is_trainers(run):  # with no start to name, the weights stand in for it, and show no update
         trained_in["model_name_or_path"] = known_start(run, weights) or os.path.abspath(weights)
-    recipe = load_recipe(run / "recipe.yaml", [layer_of(SCORING | trained_in, "rlkit export")])
+    recipe = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING | trained_in, "rlkit export")])
     start = recipe.model.model_name_or_path
     sources = [start, adapter_base(start), recipe.args.ref_model_name_or_path]
     if folder.resolve() in [Path(name).resolve() for name in sources if name]:
         raise InputError(f"{folder} holds a model that the run stands on. Export into a folder of its own.")
     has_start = not started_elsewhere(run, recipe) and (Path(start).exists() or not Path(start).is_absolute())
     if adapter_base(str(weights)) and not has_start:
-        raise InputError(f"{start}, which the adapter was trained on, is gone or its files differ. Put it back.")
+        raise base_is_gone(start)
 
     try:
         trained = _load(str(weights), recipe)

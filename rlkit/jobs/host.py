@@ -11,6 +11,7 @@ from pathlib import Path
 from threading import RLock
 
 from rlkit.common.errors import RunError
+from rlkit.common.python_objects import own_changes_ignored
 
 _is_command = ContextVar("is_command", default=False)
 _one_at_a_time = RLock()  # the environment, accelerate's state and the random generators belong to all threads
@@ -43,7 +44,7 @@ def borrowed_process() -> Iterator[None]:
     if is_command():
         yield
         return
-    with _one_at_a_time, ExitStack() as afterwards:
+    with _one_at_a_time, own_changes_ignored(), ExitStack() as afterwards:
         afterwards.callback(_restore_environment, dict(os.environ))
         _keep_library_settings(afterwards)
         afterwards.callback(_forget_user_files, set(sys.modules))

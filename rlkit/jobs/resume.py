@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.common.errors import InputError
+from rlkit.common.lists import as_list
 from rlkit.common.yaml_file import Layer, dump
 from rlkit.data.survey import survey
 from rlkit.recipe.identity import is_model_entry, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.key_sets import FREE_KEYS, LAYOUT_KEYS, LENGTH_KEYS, PATH_KEYS
 from rlkit.recipe.recipe import Recipe, Source, load_recipe, peek
-from rlkit.rollouts.reward_set import as_list
 from rlkit.store import checkpoints
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.record import Record
@@ -56,7 +56,7 @@ def prepare_to_resume(recipe: Recipe) -> Prepared:
 def defaults_of(folder: RunFolder) -> dict[str, Any]:
     """Empty unless the folder holds a run that needs other defaults than today's."""
     with suppress(InputError):  # a damaged run is for `standing` to report
-        if os.path.isfile(folder.path / "run.json") and not _never_began(folder, folder.facts()):
+        if os.path.isfile(folder.facts_file) and not _never_began(folder, folder.facts()):
             return folder.old_defaults(survey)
     return {}
 
@@ -100,8 +100,8 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
     """Raises if the folder holds another run. Keeps the run's global batch if the number of processes has changed."""
     facts = folder.facts()
     if not facts:
-        if folder.ledger.owned("run.json"):
-            raise InputError(f"{folder.path / 'run.json'} is damaged. Restore it from a copy. Or: {fix}")
+        if folder.wrote_facts():
+            raise InputError(f"{folder.facts_file} is damaged. Restore it from a copy. Or: {fix}")
         if folder.has_weights():
             raise InputError(f"{folder.path} holds a model or checkpoints that are not an rlkit run's. {fix}")
         return Standing()

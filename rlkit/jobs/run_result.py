@@ -9,6 +9,7 @@ from rlkit.store.run_folder import RunFolder
 
 if TYPE_CHECKING:
     import pandas as pd
+    import torch
 
 
 class RunResult(os.PathLike):
@@ -30,7 +31,7 @@ class RunResult(os.PathLike):
 
         return pd.DataFrame(self._logged) if self._logged else pd.DataFrame(columns=["step"])
 
-    def export(self, folder: str | os.PathLike, dtype: str = "float32") -> Path:
+    def export(self, folder: str | os.PathLike, dtype: "str | torch.dtype" = "float32") -> Path:
         """Write the model as one whole model, for plain transformers, and return its folder."""
         from rlkit.jobs.export import export
 

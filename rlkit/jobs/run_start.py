@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.common.errors import InputError
+from rlkit.common.lists import as_list
 from rlkit.common.terminal import note, say
 from rlkit.data.survey import survey
 from rlkit.jobs.resume import Standing, check_sources, from_its_weights
 from rlkit.recipe.identity import code_fingerprints, source_facts
 from rlkit.recipe.key_sets import LENGTH_KEYS, PATH_KEYS
 from rlkit.recipe.recipe import Recipe
-from rlkit.rollouts.reward_set import as_list
 from rlkit.rollouts.stream import is_chat
 from rlkit.store import checkpoints
 from rlkit.store.atomic import checkpoints_in
@@ -39,7 +39,7 @@ def check_output_dir(recipe: Recipe, folder: RunFolder) -> None:
 
     model = (*MODEL_FILES, "training_args.bin")
     # Once it is a run's folder, a card that the user has edited is simply kept.
-    card = [] if CARD in folder.ledger.entries() or folder.ledger.owned("run.json") else [CARD]
+    card = [] if CARD in folder.ledger.entries() or folder.wrote_facts() else [CARD]
     patterns = [*RUN_FILES, *model, *card]
     parts = {
         "critic": (args.has_critic, WEIGHTS),
@@ -72,7 +72,7 @@ def begin(
 
     if checkpoint and folder.path.resolve() == checkpoint.resolve().parent:
         raise InputError(f"`--overwrite` would delete {checkpoint}. Resume it into another `output_dir`.")
-    if folder.ledger.owned("run.json", "checkpoint-*", *WEIGHTS):
+    if folder.wrote_facts() or folder.ledger.owned("checkpoint-*", *WEIGHTS):
         folder.clear()
     folder.save_settings(recipe.settings, recipe.detected)
     epoch_steps = len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps

@@ -80,7 +80,7 @@ def find_target(name: str, overrides: Layer) -> Target:
     source: str | Path | None = None
     start: Layer = {}
     if run:
-        source = run / "recipe.yaml"
+        source = RunFolder(run).recipe_file
     elif path.is_file() or name in bundled():
         source = name
     elif overrides.keys() & {"dataset_name", "eval_dataset_name", "task"}:
@@ -199,7 +199,7 @@ def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
 
 
 def _trained_questions(run: Path) -> set[str]:
-    data = load_recipe(run / "recipe.yaml", [layer_of(SCORING, "rlkit eval")]).data
+    data = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING, "rlkit eval")]).data
     if data.test_split_size and (split := RunFolder(run).record().own_split):
         every_prompt = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train["prompt"])
         return set(map(_question, split(every_prompt, data.test_split_size)))
@@ -219,7 +219,7 @@ def run_of(path: Path) -> Path | None:
 
 def _is_run_of(folder: Path, path: Path) -> bool:
     inside = folder == path or path.name == "best" or path.name.startswith("checkpoint-")
-    return inside and bool(RunFolder(folder).facts() or RunFolder(folder).ledger.owned("run.json"))
+    return inside and bool(RunFolder(folder).facts() or RunFolder(folder).wrote_facts())
 
 
 def weights_in(path: Path, run: Path) -> Path:

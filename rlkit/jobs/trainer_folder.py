@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from rlkit.common.errors import InputError
+from rlkit.common.lists import as_list
 from rlkit.common.python_objects import is_lost
 from rlkit.common.yaml_file import Layer
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.identity import source_digest
-from rlkit.rollouts.reward_set import as_list
 from rlkit.store.relocation import CODE_KEYS
 from rlkit.store.run_folder import RunFolder
 
@@ -26,7 +26,10 @@ def saved_weights(path: Path, run: Path) -> Path:
     if path != run and path not in saved:
         raise InputError(f"{path} is not from the last `train()` in {run}, so its settings are not known. Name {run}.")
     if not saved:
-        raise InputError(f"The last `train()` in {run} has saved no model there. Call `trainer.save_model()` after it.")
+        raise InputError(
+            f"The last `train()` in {run} has saved no model there. Call `trainer.save_model()` after it, "
+            "with no folder."
+        )
     return saved[-1] if path == run else path
 
 
@@ -45,9 +48,13 @@ def known_start(run: Path, weights: Path) -> str | None:
     is_gone = start and os.path.isabs(start) and not os.path.exists(start)
     if is_gone or (before and now and now != before):
         if is_adapter:
-            raise InputError(f"{start}, which the adapter was trained on, is gone or its files differ. Put it back.")
+            raise base_is_gone(str(start))
         return None
     return start
+
+
+def base_is_gone(base: str) -> InputError:
+    return InputError(f"{base}, which the adapter was trained on, is gone or its files differ. Put it back.")
 
 
 def require_objects(run: Path, overrides: Layer) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlkit.common.errors import InputError, nearest
+from rlkit.store.run_folder import RunFolder
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries them inside the package, and a checkout beside it.
@@ -29,6 +30,8 @@ def locate(name: str, folders: Sequence[Path] = (), prefix: str = "") -> Path:
     short = name.removeprefix("recipes/").removesuffix(".yaml")
     if found := known.get(prefix + short) or known.get(short):
         return found
+    if (run := RunFolder(Path(name))).recipe_file.is_file():
+        raise InputError(f"{name} is a run's folder. Its recipe is {run.recipe_file}.")
     names = [key.removeprefix(prefix) for key in known if key.startswith(prefix)]
     raise InputError(
         f"There is no file `{name}`, and nothing bundled has that name.{nearest(short, names)} "

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from transformers import GenerationConfig, PreTrainedConfig
 
+from rlkit.common.lists import as_list
 from rlkit.data.chat_models import Markup, Render, closes_turns
 from rlkit.data.rows import Use
 from rlkit.data.tasks import TO_CONTINUE
 from rlkit.recipe.recipe import Recipe
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
-from rlkit.rollouts.reward_set import as_list
 
 
 def is_chat_model(chat: ChatTokenizer, end_ids: Iterable[int | None]) -> bool:

@@ -1,19 +1,13 @@
 """The fingerprints of a recipe's data, models and code, as run.json records them."""
 
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from transformers.utils import CONFIG_NAME, cached_file
-from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
-
-from rlkit.policy.adapters import adapter_base
+from rlkit.common.lists import as_list
+from rlkit.policy.model_files import model_digest
 from rlkit.recipe.inputs import Prepared
 from rlkit.recipe.key_sets import CODE_KEYS, MODEL_KEYS
 from rlkit.recipe.recipe import Recipe
 from rlkit.rewards.registry import names_a_model
-from rlkit.rollouts.reward_set import as_list
 from rlkit.store import fingerprints
 
 
@@ -50,22 +44,5 @@ def is_model_entry(key: str, name: str) -> bool:
 def source_digest(key: str, name: str, revision: str | None = None) -> str | None:
     """Of the files of a model or a function. None if they are not on this machine. `revision` is the policy's."""
     if is_model_entry(key, name):
-        return _model_digest(name, revision if key == "model_name_or_path" else None)
+        return model_digest(name, revision if key == "model_name_or_path" else None)
     return fingerprints.of_function(name)
-
-
-def _model_digest(name: str, revision: str | None) -> str | None:
-    if (folder := _local_folder(name, revision)) is None:
-        return None
-    base = adapter_base(str(folder))
-    return fingerprints.of_model(folder, _model_digest(base, None) if base else "")
-
-
-def _local_folder(name: str, revision: str | None) -> Path | None:
-    """A model from the Hub is looked for in the cache."""
-    if os.path.isdir(name):
-        return Path(name)
-    for config in (CONFIG_NAME, ADAPTER_CONFIG_NAME):
-        with suppress(OSError, ValueError):
-            return Path(cached_file(name, config, revision=revision, local_files_only=True)).parent
-    return None

@@ -31,7 +31,7 @@ from rlkit.recipe.recipe import Recipe, located
 from rlkit.rewards.reward_models import check_reward_model, check_step_model
 from rlkit.rollouts.reward_set import is_model, labels_for
 from rlkit.store import checkpoints
-from rlkit.store.run_folder import RunFolder
+from rlkit.store.run_folder import RunFolder, is_runs_recipe
 from rlkit.update.critic import check_value_model
 
 
@@ -144,7 +144,8 @@ def _check_saved_adapter(model: Any, recipe: Recipe, is_new_run: bool) -> None:
     def is_chosen(key: str) -> bool:
         if key not in recipe.places or recipe.given.get(key) is None:
             return False
-        if _is_a_runs_own(recipe) and recipe.places[key].startswith(recipe.name):  # which spells out every default
+        # A run's own recipe spells out every default.
+        if is_runs_recipe(Path(recipe.name)) and recipe.places[key].startswith(recipe.name):
             return is_new_run and recipe.settings[key] != FIELDS[key].default
         return is_new_run or not _has_run_with(key, recipe)
 
@@ -169,14 +170,10 @@ def new_adapter(config: PreTrainedConfig, recipe: Recipe) -> PeftConfig | None:
     return adapter
 
 
-def _is_a_runs_own(recipe: Recipe) -> bool:
-    return Path(recipe.name).name == "recipe.yaml" and Path(recipe.name).with_name("run.json").exists()
-
-
 def _has_run_with(key: str, recipe: Recipe) -> bool:
     """A stored run must still open, although its recipe may hold LoRA settings that had no effect."""
-    paths = [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if _is_a_runs_own(recipe) else [])]
-    folders = [RunFolder(path) for path in paths if (path / "recipe.yaml").is_file()]
+    paths = [Path(recipe.args.output_dir), *([Path(recipe.name).parent] if is_runs_recipe(Path(recipe.name)) else [])]
+    folders = [folder for folder in map(RunFolder, paths) if folder.recipe_file.is_file()]
     runs = [folder.settings() for folder in folders if folder.facts()]
     return any(all(run.get(name) == recipe.settings[name] for name in (key, "model_name_or_path")) for run in runs)
 

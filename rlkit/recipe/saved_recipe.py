@@ -4,14 +4,14 @@ from pathlib import Path
 
 from rlkit.common.yaml_file import Layer, layer_of, read_mapping
 from rlkit.data.survey import survey
-from rlkit.store.run_folder import RunFolder, recipe_outside_its_run
+from rlkit.store.run_folder import RunFolder, is_runs_recipe, recipe_outside_its_run
 
 
 def read_recipe(path: Path) -> Layer:
     """A run's own recipe follows its project to a new place, and keeps the defaults that the run had."""
     layer = read_mapping(path)
     saved = {key: entry.value for key, entry in layer.items()}
-    if path.name == "recipe.yaml" and path.with_name("run.json").exists():
+    if is_runs_recipe(path):
         today = RunFolder(path.parent).repeatable_recipe(saved, survey)
     else:
         today = recipe_outside_its_run(path, saved)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rlkit.common.errors import InputError, RewardError, counted, nearest
+from rlkit.common.lists import as_list
 from rlkit.config.specs import RewardSpec
 from rlkit.objective.reward_terms import weighted_sum
 from rlkit.rewards.registry import ANSWER_CHECKERS, reads_thinking
@@ -23,10 +24,6 @@ NO_STEPS = np.empty(0)
 _SO_FAR = "for every completion so far."
 NAN_ROWS = 32  # a function that has returned only NaN for this many rows is taken to be broken
 UNSCORED_PROMPTS = 256  # a run stops if no reward scores any of its first prompts, this many
-
-
-def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def is_model(source: Any) -> bool:

@@ -7,13 +7,14 @@ from typing import Any
 
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
+from rlkit.common.lists import as_list
 from rlkit.common.secrets import reveal
 from rlkit.config.specs import EpisodeSpec
 from rlkit.policy.adapters import base_of
 from rlkit.policy.policy import Policy
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.environments import Environments
-from rlkit.rollouts.reward_set import RewardSet, as_list
+from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.seams import Seams
 
 

@@ -19,3 +19,8 @@ TRAINING_STATE = (
     *("latest", "zero_to_*.py"),
     *("global_step*/*_states.pt", "critic_state/latest", "critic_state/zero_to_*.py", "critic_state/*/*_states.pt"),
 )
+
+
+def earlier_name(name: str) -> str:
+    """Where a run's file is kept when its folder starts another."""
+    return name.replace(".", ".earlier.")

@@ -17,8 +17,8 @@ from rlkit.common import yaml_file
 from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, without_secrets
 from rlkit.store import migrations
-from rlkit.store.atomic import append_lines, read_json, read_lines, to_json, write_json, write_lines, writing
-from rlkit.store.file_names import RECIPE_HEADER
+from rlkit.store.atomic import append_lines, last_line, read_json, read_lines, to_json, write_json, write_lines, writing
+from rlkit.store.file_names import RECIPE_HEADER, earlier_name
 from rlkit.store.ledger import Ledger
 from rlkit.store.recognition import is_saved_recipe
 from rlkit.store.record import Record
@@ -35,6 +35,11 @@ def last_code(facts: dict[str, Any]) -> dict[str, str]:
     return facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
 
 
+def is_runs_recipe(path: Path) -> bool:
+    folder = RunFolder(path.parent)
+    return path == folder.recipe_file and folder.facts_file.exists()
+
+
 def recipe_outside_its_run(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The content of any other recipe file. A copy of a run's recipe loses a retired key that it had turned off."""
     is_idle = settings.get(migrations.RETIRED_KEY) is False and is_saved_recipe(path)
@@ -49,6 +54,21 @@ class RunFolder:
     def ledger(self) -> Ledger:
         return Ledger(self.path)
 
+    @property
+    def facts_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    def log_file(self, name: str) -> Path:
+        return self.path / f"{name}.jsonl"
+
+    def wrote_facts(self) -> bool:
+        """Whether the run.json here is rlkit's, even if it is damaged."""
+        return bool(self.ledger.owned(self.facts_file.name))
+
     def facts(self) -> dict[str, Any]:
         """run.json; empty if the folder holds no run, or if that file is damaged and has no copy."""
         facts = self._stored_facts()
@@ -60,11 +80,11 @@ class RunFolder:
         return migrations.migrated_facts(facts, saved | self._moved_paths(saved))
 
     def _stored_facts(self) -> dict[str, Any]:
-        file = self.path / "run.json"
+        file = self.facts_file
         facts = read_json(file)
         if not isinstance(facts.get("format_version"), int) and file.is_file():
             facts = read_json(self.ledger.private / "run.json")
-            if self.ledger.owned("run.json"):
+            if self.wrote_facts():
                 logger.warning("%s is damaged, %s.", file, "so its copy is used" if facts else "and is skipped")
         refuse_newer(facts, self.path)
         return facts
@@ -82,7 +102,7 @@ class RunFolder:
             write_json(file, facts)
 
     def record(self) -> Record:
-        return Record(self.facts(), self.settings() if (self.path / "recipe.yaml").is_file() else {})
+        return Record(self.facts(), self.settings() if self.recipe_file.is_file() else {})
 
     def record_failure(self, status: str, error: str) -> None:
         """Any process may call this. The first error is kept, since the others only follow from it."""
@@ -99,7 +119,7 @@ class RunFolder:
         return self._stored_facts().get("detected", {}) | self._up_to_date(saved)
 
     def _stored_settings(self) -> dict[str, Any]:
-        return {key: entry.value for key, entry in yaml_file.read_mapping(self.path / "recipe.yaml").items()}
+        return {key: entry.value for key, entry in yaml_file.read_mapping(self.recipe_file).items()}
 
     def repeatable_recipe(self, saved: dict[str, Any], survey: migrations.Surveyor) -> dict[str, Any]:
         """The content of its recipe.yaml, changed so that today's rlkit does with it what the run did."""
@@ -111,7 +131,7 @@ class RunFolder:
         return migrations.migrated_settings(saved) if is_old else migrations.without_retired(saved)
 
     def _moved_paths(self, saved: dict[str, Any]) -> dict[str, Any]:
-        was = read_json(self.path / "run.json").get("folder")
+        was = read_json(self.facts_file).get("folder")
         paths = {key: relocated(saved[key], self.path, was) for key in PATH_KEYS if key in saved}
         if was and saved.get("output_dir") == was:
             paths["output_dir"] = os.path.abspath(self.path)
@@ -143,11 +163,15 @@ class RunFolder:
         self.ledger.write_text("eval.json", to_json(evaluation, indent=2) + "\n")
 
     def log(self, name: str) -> list[dict[str, Any]]:
-        return [record for record in read_lines(self.path / f"{name}.jsonl") if "step" in record]
+        return [record for record in read_lines(self.log_file(name)) if "step" in record]
+
+    def last_metrics(self) -> dict[str, Any]:
+        """Without reading the whole log."""
+        return last_line(self.log_file("metrics"))
 
     def append_log(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         """The run has made sure at its start that a file of this name is its own."""
-        file = self.path / f"{name}.jsonl"
+        file = self.log_file(name)
         append_lines(file if file.exists() else self.ledger.claim(file.name), records)
 
     def rewrite_log(self, name: str, records: Iterable[dict[str, Any]]) -> None:
@@ -162,13 +186,22 @@ class RunFolder:
         A run that starts again from its first step keeps its logs under other names.
         """
         for name in LOGS:
-            if (self.path / f"{name}.jsonl").exists():
+            if self.log_file(name).exists():
                 records = self.log(name)
                 if records and not step:
-                    append_lines(self.ledger.claim(f"{name}.earlier.jsonl"), records)
+                    append_lines(self.ledger.claim(earlier_name(f"{name}.jsonl")), records)
                 self.rewrite_log(name, [record for record in records if step and record["step"] <= step])
         if "after" in (evaluation := self.evaluation()):
             self.save_evaluation({side: scores for side, scores in evaluation.items() if side == "before"})
+
+    def keep_description(self) -> None:
+        """Copy the facts, the settings and the scores aside, before another run takes their place."""
+        for file in (self.facts_file, self.recipe_file, self.path / "eval.json"):
+            if file.is_file():
+                self.ledger.write_text(earlier_name(file.name), file.read_text(encoding="utf-8"))
+
+    def forget_results(self) -> None:
+        self.ledger.remove(self.ledger.owned("run.json", "eval.json"))
 
     def clear(self) -> None:
         """Delete what rlkit wrote here."""

@@ -17,6 +17,8 @@ from transformers import set_seed
 from trl import SyncRefModelCallback
 
 from rlkit.common.errors import InputError, RewardError
+from rlkit.common.lists import as_list
+from rlkit.common.python_objects import own_changes_ignored
 from rlkit.common.timer import Timer
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.specs import Specs
@@ -34,7 +36,7 @@ from rlkit.rollouts.evaluation import Evaluation
 from rlkit.rollouts.filter import Collected, collect
 from rlkit.rollouts.group_metrics import describe_groups, solved_prompts
 from rlkit.rollouts.log import RolloutLog, Transcript, logged_groups
-from rlkit.rollouts.reward_set import RewardSet, as_list
+from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.stream import PromptStream, check_dataset, is_chat
 from rlkit.rollouts.task import Task
 from rlkit.rollouts.types import outcomes_of
@@ -69,6 +71,7 @@ class GRPOTrainer(TRLBase):
     config_class = GRPOConfig
     pipeline: Pipeline  # made anew from the settings before each step
     ref_model: Any
+    _scored_first: tuple[Any, Evaluation] | None = None  # held-out prompts, and the starting model's scores on them
 
     def __init__(
         self,
@@ -328,6 +331,7 @@ class GRPOTrainer(TRLBase):
 
     # Starting and resuming
 
+    @own_changes_ignored()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._apply_changes(in_a_run=False)
         world = self.policy.world
@@ -350,17 +354,21 @@ class GRPOTrainer(TRLBase):
         self.pipeline.weights_changed()
         try:
             with self.using_environments():
-                output = super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
-            if self.is_done():
-                self.rewards.require_scores()
-            return output
+                return super().train(str(resume_from_checkpoint) if resume_from_checkpoint else None, *args, **kwargs)
         except RewardError:
             if self.args.save_strategy != "no":
                 self.save_finished_steps()
             raise
         finally:
+            self._scored_first = None
             self.model.train()
             self.pipeline.weights_changed()  # by `load_best_model_at_end`
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        output = super()._finalize_training(*args, **kwargs)
+        if self.is_done():
+            self.rewards.require_scores()
+        return output
 
     def save_progress(self, folder: Path) -> None:
         rollout = self.rollout and save_rollout(self.rollout, folder, self.args.process_index)
@@ -385,6 +393,10 @@ class GRPOTrainer(TRLBase):
 
     # Held-out prompts
 
+    @property
+    def first_evaluation(self) -> Evaluation | None:
+        return self._scored_first[1] if self._scored_first and self._scored_first[0] is self.eval_dataset else None
+
     def evaluate_prompts(self, dataset: Iterable[dict[str, Any]], samples: int | None = None) -> Evaluation:
         self._apply_changes(in_a_run=self.is_in_train)
         args, stream = self.args, self.pipeline.specs.stream
@@ -395,6 +407,7 @@ class GRPOTrainer(TRLBase):
             dataset, samples or args.num_generations_eval or args.num_generations, args.eval_kl
         )
 
+    @own_changes_ignored()
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> dict:
         """Held-out `reward`, greedy `accuracy` and the like. The run's random numbers are left alone."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -406,6 +419,8 @@ class GRPOTrainer(TRLBase):
         for suffix, rows in sets.items():
             evaluation = self.evaluate_prompts(rows)
             metrics |= {f"{metric_key_prefix}{suffix}_{name}": v for name, v in measured(evaluation.metrics).items()}
+            if rows is self.eval_dataset and not self.state.global_step:
+                self._scored_first = rows, evaluation
             if rows is self.eval_dataset and self.state.global_step and self.is_done():
                 self.final_evaluation = None if self.is_in_train and self.args.load_best_model_at_end else evaluation
         self.log_evaluation(metrics)

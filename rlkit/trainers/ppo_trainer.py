@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.common.errors import InputError
+from rlkit.common.lists import as_list
 from rlkit.config.ppo import PPOConfig
 from rlkit.policy.adapters import base_of
 from rlkit.policy.modes import clone
 from rlkit.policy.policy import suited_to
 from rlkit.policy.scorer import allow_custom_forward
-from rlkit.rollouts.reward_set import as_list
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.trainers.overrides import Assignments
 from rlkit.update import critic_engines

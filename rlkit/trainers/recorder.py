@@ -9,7 +9,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.rollouts.log import Transcript, logged_groups
 from rlkit.rollouts.records import row_record, scores_record
-from rlkit.store.atomic import last_line
 from rlkit.store.run_folder import RunFolder
 
 MAX_ROLLOUT_BYTES = 8 << 20
@@ -26,9 +25,10 @@ class Recorder(TrainerCallback):
         self._is_ours: dict[str, bool] = {}
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        if record := last_line(self.folder.path / "metrics.jsonl"):
+        if record := self.folder.last_metrics():
             self._seconds_before, self._last_step = record["seconds"], record["step"]
         self._start = time.monotonic()
+        self.on_evaluate()
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self.trainer.transcripts and self._may_write("rollouts"):
@@ -46,9 +46,10 @@ class Recorder(TrainerCallback):
         self._last_step = state.global_step
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        if self.trainer.final_evaluation and self._may_write("eval", "json"):
-            after = scores_record(self.trainer.final_evaluation)
-            self.folder.save_evaluation(self.folder.evaluation() | {"after": after})
+        sides = {"before": self.trainer.first_evaluation, "after": self.trainer.final_evaluation}
+        scores = {side: scores_record(evaluation) for side, evaluation in sides.items() if evaluation}
+        if scores and self._may_write("eval", "json"):
+            self.folder.save_evaluation(self.folder.evaluation() | scores)
 
     def _may_write(self, name: str, suffix: str = "jsonl") -> bool:
         """A user's callback may have made a file of this name since training began."""
@@ -59,7 +60,7 @@ class Recorder(TrainerCallback):
         return self._is_ours[name]
 
     def _record_rollout(self, rows: Sequence[Transcript], step: int) -> None:
-        path, group = self.folder.path / "rollouts.jsonl", self.trainer.args.num_generations
+        path, group = self.folder.log_file("rollouts"), self.trainer.args.num_generations
         rows = rows[: logged_groups(group) * group]
         extra = [{"group": r.prompt.position, "advantage": r.advantage, "length": r.outcome.length} for r in rows]
         self.folder.append_log(

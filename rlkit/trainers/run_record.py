@@ -1,10 +1,9 @@
 """run.json and recipe.yaml of a trainer that the user has built in Python. A recipe's run writes its own."""
 
-import hashlib
 import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -12,12 +11,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from datasets import Dataset
 from peft import PeftModel
-from safetensors import safe_open
 from torch import nn
-from transformers.utils import cached_file
 
+from rlkit.common.lists import as_list
 from rlkit.common.python_objects import MODULE, name_for
 from rlkit.common.secrets import conceal, without_secrets
 from rlkit.config.grpo import GRPOConfig
@@ -25,18 +24,16 @@ from rlkit.config.launch import zero_stage
 from rlkit.config.saved_settings import saved_settings
 from rlkit.data.prompts import blank_prompt
 from rlkit.policy.adapters import base_of
-from rlkit.rollouts.reward_set import as_list
+from rlkit.policy.model_files import equals_its_files, model_digest
 from rlkit.store import checkpoints
-from rlkit.store.atomic import read_json
-from rlkit.store.file_names import RUN_FILES
-from rlkit.store.fingerprints import fingerprint, of_code, of_model
+from rlkit.store.file_names import RUN_FILES, earlier_name
+from rlkit.store.fingerprints import fingerprint, of_code
 from rlkit.store.ledger import Occupied
 from rlkit.store.relocation import CODE_KEYS, split_function
 from rlkit.store.run_folder import Busy, RunFolder
 from rlkit.usercode.methods import Method
 
 PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
-DESCRIPTIONS = ("run.json", "recipe.yaml", "eval.json")
 logger = logging.getLogger("rlkit")
 
 
@@ -60,7 +57,7 @@ def recorded_run(trainer: Any, checkpoint: str | None) -> Iterator[RunFolder | N
     folder = RunFolder(Path(trainer.args.output_dir))
     with ExitStack() as stack:
         try:
-            folder.ledger.require_free([*RUN_FILES, *map(_earlier, RUN_FILES)], "or choose another `output_dir`")
+            folder.ledger.require_free([*RUN_FILES, *map(earlier_name, RUN_FILES)], "or choose another `output_dir`")
             stack.enter_context(folder.locked())
         except (Busy, Occupied) as error:
             logger.warning("This run is not recorded, so it cannot be reported, scored or exported. %s", error)
@@ -82,13 +79,9 @@ def recorded_run(trainer: Any, checkpoint: str | None) -> Iterator[RunFolder | N
 
 def note_saved(folder: RunFolder, name: str, by_this_run: bool) -> None:
     """The folder may also hold other runs' models and checkpoints, so run.json lists its own, newest last."""
-    if (saved := read_json(folder.path / "run.json").get("saved")) is not None and folder.ledger.owned("run.json"):
+    if folder.wrote_facts() and (saved := folder.facts().get("saved")) is not None:
         others = [known for known in saved if known != name and (folder.path / known).is_dir()]
         folder.update(saved=[*others, name] if by_this_run else others)
-
-
-def _earlier(name: str) -> str:
-    return name.replace(".", ".earlier.")
 
 
 def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
@@ -99,12 +92,11 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
     saved = [name for name in earlier.get("saved", []) if name != "." and int(name.rpartition("-")[2]) <= step]
     folder.forget_failure()
     if earlier and not (goes_on and earlier.get("from_python")):
-        for file in (folder.path / name for name in DESCRIPTIONS if (folder.path / name).is_file()):
-            folder.ledger.write_text(_earlier(file.name), file.read_text(encoding="utf-8"))
+        folder.keep_description()
     folder.rewind(step)
     settings = _settings(trainer)
     folder.save_settings(settings)
-    folder.ledger.remove(folder.ledger.owned("run.json", "eval.json"))
+    folder.forget_results()
     functions = [name for key in CODE_KEYS for name in as_list(settings.get(key))]
     facts = {
         "status": "running",
@@ -115,6 +107,7 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "folder": os.path.abspath(folder.path),
         "chat_prompts": trainer.given["chat_prompts"],
         "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
+        "trained_start": earlier.get("trained_start") if goes_on else _trained_start(trainer),
         "code_fingerprints": of_code(name for name in functions if ".py:" not in name or os.path.isabs(name)),
         "data_fingerprint": _fingerprint(trainer.train_dataset),
         "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
@@ -176,7 +169,7 @@ def _place(name: str) -> str:
 def _model_settings(trainer: Any) -> dict[str, Any]:
     base, options = base_of(trainer.model), trainer.args.model_init_kwargs or {}
     name = trainer.given["model_name_or_path"]
-    if not name and _equals_its_files(base):
+    if not name and equals_its_files(base):
         name = base.name_or_path
     settings = {"model_name_or_path": name and _place(name), "model_revision": options.get("revision", "main")}
     if isinstance(trainer.model, PeftModel):
@@ -198,33 +191,22 @@ def _is_frozen_matrix(weight: nn.Parameter) -> bool:
     return weight.is_floating_point() and not weight.requires_grad
 
 
-def _local_folder(name: str, revision: str | None = None) -> Path | None:
-    """That of a whole model, which may be in the Hub's cache."""
-    try:
-        return Path(cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
-    except (OSError, ValueError, TypeError):
-        return None
-
-
 def _start_digest(model: nn.Module, settings: dict[str, Any]) -> str | None:
-    """Of the start's files, or else of a few entries of each weight. A report pools only runs that share it."""
+    """Of the start's files, or else of its weights. A report pools only runs that share it."""
     if name := settings["model_name_or_path"]:
-        folder = _local_folder(name, settings["model_revision"])
-        return of_model(folder, "") if folder else None
-    rows = [weight.detach().flatten()[:8].tolist() for name, weight in model.named_parameters() if "lora_" not in name]
-    return hashlib.sha256(ascii(rows).encode()).hexdigest()[:16]
+        return model_digest(name, settings["model_revision"])
+    return _weights_digest(weight for name, weight in model.named_parameters() if "lora_" not in name)
 
 
-def _equals_its_files(model: Any) -> bool:
-    """A model object keeps its name when its weights are changed, so the first row of each is read from the files."""
-    folder = _local_folder(model.name_or_path)
-    weights = {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
-    equal = []
-    for file in folder.glob("*.safetensors") if folder else ():
-        with safe_open(file, "pt") as stored:
-            for name in weights.keys() & stored.keys():
-                weight, part = weights[name].detach(), stored.get_slice(name)
-                # Quantised and sharded weights have other shapes.
-                if weight.is_floating_point() and weight.dim() and list(weight.shape) == part.get_shape():
-                    equal.append(torch.equal(part[:1].to(weight.dtype), weight[:1].cpu()))
-    return bool(equal) and all(equal)
+def _trained_start(trainer: Any) -> str | None:
+    """Of the weights that an earlier `train()` of this trainer has left, from which this one starts."""
+    trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
+    return _weights_digest(trained) if trainer.state.global_step else None
+
+
+def _weights_digest(weights: Iterable[torch.Tensor]) -> str:
+    """Under ZeRO-3 it is of the main process's shards."""
+    hasher = xxhash.xxh3_64()
+    for weight in weights:
+        hasher.update(getattr(weight, "ds_tensor", weight).detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

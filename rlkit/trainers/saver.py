@@ -202,8 +202,11 @@ class Saving(trl.GRPOTrainer):
             )
 
     def _load_best_model(self) -> None:
-        checkpoints.check_whole(Path(self.state.best_model_checkpoint))
+        best = Path(self.state.best_model_checkpoint)
+        checkpoints.check_whole(best)
         super()._load_best_model()
+        if best.resolve().parent == self.ledger.folder.resolve():
+            self._note_saved(best.name)  # so that it is the one to be scored and exported
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         """With a limit of 1, transformers keeps only the best checkpoint, and deletes the others' folders whole."""
@@ -269,7 +272,9 @@ class Saving(trl.GRPOTrainer):
 
     def _described(self) -> list[str]:
         """The card goes up also if the user has edited it, but a README that rlkit never wrote does not."""
-        known, names = self.ledger.entries(), [CARD, "recipe.yaml"] if self.describe else [CARD]
+        known, names = self.ledger.entries(), [CARD]
+        if self.describe:
+            names.append(RunFolder(self.ledger.folder).recipe_file.name)
         return [name for name in names if name in known and (self.ledger.folder / name).is_file()]
 
     def _upload(self, folder: Path, names: list[str], message: str | None, **options: Any) -> Any:

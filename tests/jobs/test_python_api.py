@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import mean
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -85,6 +86,23 @@ def test_a_run_with_a_function_is_scored_with_it_and_knows_when_it_was_edited(re
     monkeypatch.delitem(sys.modules, MODULE)  # as in another process
     assert commands.rlkit("eval", run.path) == 2 and "Pass `--reward_funcs`" in capsys.readouterr().err
     assert commands.rlkit("eval", run.path, "--reward_funcs", "mine.py:digits", "--k", 1) == 0
+
+
+def test_a_dict_that_is_edited_between_two_calls_is_another_setting_and_a_log_is_not(recipe):
+    level, log = {"values": [0.5]}, []
+
+    def constant(prompts, **_):
+        log.append(len(prompts))
+        return level["values"] * len(prompts)
+
+    keys = {"reward_funcs": [constant], "max_steps": 1, "reward_weights": np.array([2.0])}
+    assert rlkit.train(recipe, **keys).scores["after"]["reward"] == 1
+    assert len(rlkit.train(recipe, **keys | {"max_steps": 2}).metrics) == 2
+    level["values"][0] = 0.25
+    with pytest.raises(InputError, match="other settings: `reward_funcs`"):
+        rlkit.train(recipe, **keys | {"max_steps": 2})
+    with pytest.raises(InputError, match=r"is a run's folder. Its recipe is run/recipe.yaml"):
+        rlkit.train("run")
 
 
 def test_a_file_that_is_edited_between_two_calls_is_read_again(recipe, tmp_path):

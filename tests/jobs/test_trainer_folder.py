@@ -27,7 +27,7 @@ def _project(tmp_path, tiny_llama, monkeypatch):
     write_recipe(tmp_path, tiny_llama)
 
 
-def trainer_of(model, ppo=False, lora=False, callbacks=None, **settings):
+def trainer_of(model, ppo=False, lora=False, callbacks=None, reward=None, **settings):
     def digits(completions, **_):
         return [float(sum(map(str.isdigit, text)) > 1) for text in completions]
 
@@ -37,7 +37,7 @@ def trainer_of(model, ppo=False, lora=False, callbacks=None, **settings):
     data = [Dataset.from_list(lines(f"{name}.jsonl")) for name in ("train", "test")]
     adapter = LoraConfig(**LORA) if lora else None
     kind = rlkit.PPOTrainer if ppo else rlkit.GRPOTrainer
-    return kind(model, digits, args, *data, tokenizer(), callbacks=callbacks, peft_config=adapter)
+    return kind(model, reward or digits, args, *data, tokenizer(), callbacks=callbacks, peft_config=adapter)
 
 
 def logits(model):
@@ -106,13 +106,51 @@ def test_a_run_that_began_with_a_saved_adapter_is_scored_against_it(tiny_llama, 
     torch.testing.assert_close(logits(exported), logits(first.model))
 
 
-def test_an_adapter_is_not_put_on_other_weights_than_it_trained_on(tiny_llama):
+@pytest.mark.parametrize("edit", ["a_matrix", "one_embedding", "more_embeddings"])
+def test_an_adapter_is_not_put_on_other_weights_than_it_trained_on(tiny_llama, edit):
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
-    model.model.layers[1].mlp.up_proj.weight.data += 1e-3
+    if edit == "a_matrix":
+        model.model.layers[1].mlp.up_proj.weight.data += 1e-3
+    elif edit == "one_embedding":
+        model.get_input_embeddings().weight.data[-1] *= 3
+    else:
+        model.resize_token_embeddings(model.config.vocab_size + 6)
     trainer = trainer_of(model, lora=True, max_steps=1)
     trainer.train()
     with pytest.raises(InputError, match="other weights than any file"):
         rlkit.load("out").export("model")
+
+
+def test_the_best_model_is_exported_if_training_ends_with_it(tiny_llama):
+    class FirstIsBest(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **_):
+            metrics["eval_reward"] = -state.global_step
+
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "reward", "eval_strategy": "steps"}
+    trainer = trainer_of(tiny_llama, callbacks=[FirstIsBest()], eval_steps=1, save_steps=1, **best)
+    trainer.train()
+    exported = rlkit.load("out").export("model", torch.float32)
+    assert largest_difference(exported, "out/checkpoint-1") == 0 < largest_difference(exported, "out/checkpoint-2")
+
+
+@pytest.mark.parametrize("same_prompts", [True, False])
+def test_a_score_from_before_training_is_kept_if_it_is_of_the_same_prompts(tiny_llama, same_prompts):
+    trainer = trainer_of(tiny_llama)
+    before = trainer.evaluate()["eval_reward"]
+    if not same_prompts:
+        trainer.eval_dataset = trainer.eval_dataset.take(3)
+    trainer.train()
+    expected = ({"before": before} if same_prompts else {}) | {"after": trainer.evaluate()["eval_reward"]}
+    assert {side: scores["reward"] for side, scores in rlkit.load("out").scores.items()} == expected
+
+
+def test_a_run_from_the_weights_of_an_earlier_training_is_no_seed_of_a_fresh_one(tiny_llama, tmp_path):
+    for name, trainings, seed in (("a", 1, 1), ("b", 1, 2), ("c", 2, 3)):
+        trainer = trainer_of(tiny_llama, max_steps=1, seed=seed)
+        for _ in range(trainings):
+            trainer.train()
+        (tmp_path / "out").rename(name)
+    assert [list(arm.runs) for arm in read_study([*map(Path, "abc")]).arms] == [[1, 2], [3]]
 
 
 def test_a_starting_model_whose_files_have_changed_is_not_used(tmp_path):
@@ -182,6 +220,10 @@ def test_a_failure_and_a_model_that_was_not_saved_are_told(tiny_llama):
 
     with pytest.raises(ZeroDivisionError):
         trainer_of(tiny_llama, callbacks=[Failing()]).train()
+    assert rlkit.load("out").status == "failed"
+    unscored = trainer_of(tiny_llama, max_steps=1, reward=lambda prompts, **_: [None] * len(prompts))
+    with pytest.raises(InputError):
+        unscored.train()
     assert rlkit.load("out").status == "failed"
     trainer_of(tiny_llama, max_steps=1, save_strategy="no").train()
     with pytest.raises(InputError, match=r"Call `trainer.save_model\(\)`"):
