@@ -6,5 +6,5 @@ from rlkit.jobs.export import export
 
 
 def run(options: Namespace) -> int:
-    export(options.run, options.folder, options.dtype)
+    export(options.run, options.folder, options.dtype, options.overwrite)
     return 0

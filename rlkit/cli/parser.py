@@ -60,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="FOLDER", help="where to write the model, its tokenizer and its card")
     precisions = ["float32", "bfloat16", "float16"]
     export.add_argument("--dtype", choices=precisions, default="float32", help="16 bits can round a small update away")
+    export.add_argument("--overwrite", action="store_true", help="replace the export that FOLDER holds")
 
     doctor = on_recipe("doctor", "Draw a few rollouts, and name what would spoil the run. Exits with 1 on a problem.")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")

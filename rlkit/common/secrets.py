@@ -12,6 +12,11 @@ _NAME = re.compile(
     r"|(password|passwd|secret|authorization|credentials?)$",
     re.IGNORECASE,
 )
+# Such names also hold a tokenizer's marks and the names of columns, so the value has to look like a credential too.
+_LIKELY_NAME = re.compile(r"(token|key|auth|pass|pwd)$", re.IGNORECASE)
+_LIKELY_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.:~-]{8,}|[A-Za-z]{20,}")
+# The forms in which the Hub, OpenAI, Anthropic, GitHub, Slack, AWS and Google issue theirs, and a JSON Web Token.
+_ISSUED = re.compile(r"(Bearer )?(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|AIza|eyJ)(?=.*[A-Za-z0-9]{16})[\w.-]+")
 _IN_URL = re.compile(r"(?<=://)([^/@\s]+)@|(?<=[?&])(?:\w*token|\w*key|password|secret)=([^&\s]+)&?", re.IGNORECASE)
 _known: set[str] = set()
 
@@ -41,7 +46,7 @@ def conceal(value: Any, key: Any = "") -> Any:
     named = bool(_NAME.search(str(key)))
     if isinstance(value, dict | list | tuple):
         return _mapped(value, lambda name, item: conceal(item, key if named else name))
-    if named and type(value) in (str, int) and value != "":
+    if type(value) in (str, int) and value != "" and _is_credential(str(key), str(value)):
         remember(str(value))
         return Secret(MASK, value)
     if type(value) is str and re.fullmatch(r"\w+://\S+", value) and (found := _IN_URL.findall(value)):
@@ -49,6 +54,11 @@ def conceal(value: Any, key: Any = "") -> Any:
             remember(login, login.partition(":")[2], parameter)
         return Secret(_IN_URL.sub("", value).rstrip("?&"), value)
     return value
+
+
+def _is_credential(name: str, value: str) -> bool:
+    is_likely = _LIKELY_NAME.search(name) and _LIKELY_VALUE.fullmatch(value) and not os.path.exists(value)
+    return bool(_NAME.search(name) or is_likely or _ISSUED.fullmatch(value))
 
 
 def reveal(value: Any) -> Any:
@@ -78,7 +88,7 @@ def remember(*values: str) -> None:
 
 def masked(text: str) -> str:
     """For text that users' code or a library wrote, such as an error, which may quote a credential."""
-    values = _known | {value for name, value in os.environ.items() if _NAME.search(name)}
+    values = _known | {value for name, value in os.environ.items() if _is_credential(name, value)}
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, MASK) if len(value) >= SHORTEST else text
     return text

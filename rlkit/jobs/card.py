@@ -12,8 +12,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rlkit.common import yaml_file
 from rlkit.common.python_objects import is_object_name
 from rlkit.policy.adapters import adapter_base
-from rlkit.recipe.key_sets import FIELDS, FREE_KEYS, PATH_KEYS
+from rlkit.recipe.key_sets import FIELDS, FREE_KEYS
 from rlkit.store import checkpoints
+from rlkit.store.public import public_settings, public_value
 from rlkit.store.run_folder import RunFolder
 
 
@@ -23,8 +24,8 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
     if is_object_name(saved.get("dataset_name")):
         del saved["dataset_name"]
     start = saved["model_name_or_path"]
-    base = _public(adapter_base(start) or start) if start else "a model that was given in Python"
-    settings = {key: _public(value, key in PATH_KEYS) for key, value in saved.items() if _matters(key, value)}
+    base = public_value(adapter_base(start) or start) if start else "a model that was given in Python"
+    settings = public_settings({key: value for key, value in saved.items() if _matters(key, value)})
     step = checkpoints.step_of(weights) if weights.name.startswith("checkpoint-") else None
     last_is_kept = not saved.get("load_best_model_at_end")
     is_final = weights == run.path or (last_is_kept and step == facts.get("steps", -1))
@@ -76,16 +77,6 @@ def _matters(key: str, value: Any) -> bool:
     field = FIELDS.get(key)
     default = field.default_factory() if field and field.default_factory is not MISSING else field and field.default
     return key not in FREE_KEYS and value not in (None, default, [], {})
-
-
-def _public(value: Any, is_path: bool = True) -> Any:
-    """A card is published, so it gives a local file's name and not its path."""
-    if isinstance(value, list):
-        return [_public(item, is_path) for item in value]
-    if isinstance(value, dict):
-        return {key: _public(item, is_path) for key, item in value.items()}
-    is_local = isinstance(value, str) and os.path.isabs(value) and (is_path or os.path.exists(value))
-    return os.path.basename(value) if is_local else value
 
 
 def _code(text: Any) -> str:

@@ -22,11 +22,12 @@ from rlkit.jobs.host import borrowed_process
 from rlkit.jobs.targets import SCORING, run_of, started_elsewhere, weights_in
 from rlkit.jobs.trainer_folder import base_is_gone, is_trainers, known_start, saved_weights
 from rlkit.policy.adapters import adapter_base
+from rlkit.policy.generation import drop_idle_settings
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.weights import load_model
 from rlkit.recipe.model_checks import check_has_weights, read_tokenizer
 from rlkit.recipe.recipe import Recipe, load_recipe
-from rlkit.store.file_names import MODEL_FILES, WEIGHTS
+from rlkit.store.file_names import MODEL_FILES, WHOLE_MODEL
 from rlkit.store.ledger import CARD, Ledger
 from rlkit.store.run_folder import RunFolder
 
@@ -36,8 +37,10 @@ TOLERANCE = 1e-3  # of the logits' size; float32 rounding is far smaller
 
 
 @borrowed_process()
-def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | torch.dtype = "float32") -> Path:
-    """Merging is done on the CPU in float32, whatever the run trained in."""
+def export(
+    source: str | os.PathLike, folder: str | os.PathLike, dtype: str | torch.dtype = "float32", overwrite: bool = False
+) -> Path:
+    """Merging is done on the CPU in float32, whatever the run trained in. `overwrite` replaces an earlier export."""
     dtype = str(dtype).removeprefix("torch.")
     if dtype not in PRECISIONS:
         raise InputError(f"`dtype` cannot be `{dtype}`. The choices: {', '.join(PRECISIONS)}.")
@@ -48,9 +51,6 @@ def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | to
     if run_of(folder) or RunFolder(folder).facts():
         raise InputError(f"{folder} holds a run, or is part of one. Export into a folder of its own.")
     ledger, weights = Ledger(folder), (saved_weights if is_trainers(run) else weights_in)(source, run)
-    ledger.require_free(
-        [CARD, *(path.relative_to(folder).as_posix() for name in MODEL_FILES for path in folder.glob(name))]
-    )
     check_has_weights("model", str(weights))
     trained_in = {"use_cpu": True, "dtype": RunFolder(run).settings().get("dtype")}
     if is_trainers(run):  # with no start to name, the weights stand in for it, and show no update
@@ -60,6 +60,7 @@ def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | to
     sources = [start, adapter_base(start), recipe.args.ref_model_name_or_path]
     if folder.resolve() in [Path(name).resolve() for name in sources if name]:
         raise InputError(f"{folder} holds a model that the run stands on. Export into a folder of its own.")
+    _require_room(ledger, overwrite)
     has_start = not started_elsewhere(run, recipe) and (Path(start).exists() or not Path(start).is_absolute())
     if adapter_base(str(weights)) and not has_start:
         raise base_is_gone(start)
@@ -74,7 +75,8 @@ def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | to
         raise RunError(f"Merging moved the logits by {gap:.2g}, so nothing was exported. Use the adapter in {weights}.")
     survival = _survival(model, recipe, getattr(torch, dtype)) if has_start and dtype != "float32" else None
 
-    with ledger.drafting("export", WEIGHTS) as draft:
+    with ledger.locked(), ledger.drafting("export", [*MODEL_FILES, "*.model"]) as draft:
+        _require_room(ledger, overwrite)  # again, now that nobody else writes
         tokenizer = _saved_tokenizer(weights, recipe)
         _stop_as_in_training(model, tokenizer, recipe, RunFolder(run).facts().get("chat_prompts", True))
         model.to(getattr(torch, dtype)).save_pretrained(draft)
@@ -90,6 +92,14 @@ def export(source: str | os.PathLike, folder: str | os.PathLike, dtype: str | to
         _show_survival(survival)
     say(f"The model is in {folder}", "bold")
     return folder
+
+
+def _require_room(ledger: Ledger, overwrite: bool) -> None:
+    """An export is whole once it has its config, which is written last."""
+    folder = ledger.folder
+    ledger.require_free([CARD, *(p.relative_to(folder).as_posix() for name in MODEL_FILES for p in folder.glob(name))])
+    if not overwrite and ledger.owned(WHOLE_MODEL[0]):
+        raise InputError(f"{folder} holds an earlier export. Choose another folder, or pass `--overwrite`.")
 
 
 def _show_survival(survival: tuple[float, float] | None) -> None:
@@ -172,6 +182,7 @@ def _stop_as_in_training(model: PreTrainedModel, tokenizer: Any, recipe: Recipe,
     known = as_list(model.generation_config.eos_token_id)
     of_template = on_chats and tokenizer.chat_template and get_chat_template_end_of_turn_token_id(tokenizer)
     stops = [*known, tokenizer.eos_token_id, of_template or None, *(recipe.args.stop_token_id or [])]
+    drop_idle_settings(model.generation_config)
     model.generation_config.update(
         eos_token_id=[id_ for id_ in dict.fromkeys(stops) if id_ is not None], use_cache=True
     )

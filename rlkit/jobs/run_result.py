@@ -31,11 +31,13 @@ class RunResult(os.PathLike):
 
         return pd.DataFrame(self._logged) if self._logged else pd.DataFrame(columns=["step"])
 
-    def export(self, folder: str | os.PathLike, dtype: "str | torch.dtype" = "float32") -> Path:
+    def export(
+        self, folder: str | os.PathLike, dtype: "str | torch.dtype" = "float32", overwrite: bool = False
+    ) -> Path:
         """Write the model as one whole model, for plain transformers, and return its folder."""
         from rlkit.jobs.export import export
 
-        return export(self.path, folder, dtype)
+        return export(self.path, folder, dtype, overwrite)
 
     def __fspath__(self) -> str:
         return str(self.path)

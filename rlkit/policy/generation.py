@@ -10,6 +10,19 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from rlkit.policy.batch import padded
 from rlkit.policy.token_choice import Draft, Draws, SamplingParams
 
+SAMPLING_ONLY = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
+
+
+def drop_idle_settings(config: GenerationConfig) -> None:
+    """Many models ship settings that their way of decoding does not read. transformers loads those, and saves none."""
+    idle = [
+        *(() if config.do_sample else SAMPLING_ONLY),
+        *(() if (config.num_beams or 1) > 1 else ("early_stopping", "length_penalty")),
+        *(("cache_implementation", "cache_config") if config.use_cache is False else ()),
+    ]
+    for name in idle:
+        setattr(config, name, None)
+
 
 @torch.no_grad()
 def generate(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from rlkit.policy.adapters import adapter_base, base_of
+from rlkit.policy.generation import drop_idle_settings
 from rlkit.policy.lora_settings import check_agrees, chosen_in
 from rlkit.policy.model_setup import (
     compute_head_in_float32,
@@ -59,6 +60,7 @@ def load_start(model: Any, spec: ModelSpec, processor: Any, peft_config: Any, qu
 
 
 def _whole(model: nn.Module, spec: ModelSpec, processor: Any) -> Start:
+    drop_idle_settings(base_of(model).generation_config)
     if not spec.keeps_masters:
         widen_trained(model)
     # DeepSpeed would undo a cast of the head. TRL's own way casts it in every pass.

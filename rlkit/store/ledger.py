@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from rlkit.common.errors import InputError
 from rlkit.store import recognition
 from rlkit.store.atomic import append_lines, digest, inside, read_lines, write_text, writing
@@ -42,6 +44,18 @@ class Ledger:
                 append_lines(record, [HEADER, *lines])
             elif released := self._released(self._recorded()):
                 append_lines(record, [{"file": name, "content": None} for name in released])
+
+    @contextmanager
+    def locked(self, other: str = "folder") -> Iterator[None]:
+        """The operating system holds the lock, so a killed job leaves none behind."""
+        self.begin()
+        with writing(self.folder):
+            try:
+                lock = FileLock(self.private / "lock").acquire(timeout=0)
+            except Timeout:
+                raise Busy(f"Another job is writing {self.folder}. Stop it, or choose another {other}.") from None
+        with lock:
+            yield
 
     def entries(self) -> dict[str, set[str]]:
         """For each name, the contents that rlkit has written under it."""
@@ -189,10 +203,14 @@ class Ledger:
         return dict.fromkeys(by_name, BY_NAME) | {name: digest(self.folder / name) for name in by_content}
 
 
+class Busy(InputError):
+    """A live job holds the folder."""
+
+
 class Occupied(InputError):
     """A file that is not rlkit's is in the way."""
 
 
 def _is_seal(name: str) -> bool:
     """These say that their folder is whole, so they are written last and deleted first."""
-    return name.endswith(("/complete.json", "/best.json"))
+    return name.endswith(("/complete.json", "/best.json")) or name in ("config.json", "adapter_config.json")

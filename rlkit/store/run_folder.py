@@ -5,21 +5,19 @@ Whatever format it has on the disk, it is read in the newest one. Reading writes
 
 import logging
 import os
-from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from rlkit.common import yaml_file
 from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, without_secrets
 from rlkit.store import migrations
-from rlkit.store.atomic import append_lines, last_line, read_json, read_lines, to_json, write_json, write_lines, writing
+from rlkit.store.atomic import append_lines, last_line, read_json, read_lines, to_json, write_json, write_lines
 from rlkit.store.file_names import RECIPE_HEADER, earlier_name
-from rlkit.store.ledger import Ledger
+from rlkit.store.ledger import Busy, Ledger
 from rlkit.store.recognition import is_saved_recipe
 from rlkit.store.record import Record
 from rlkit.store.relocation import PATH_KEYS, relocated
@@ -215,18 +213,5 @@ class RunFolder:
         except InputError as error:
             return isinstance(error, Busy)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so a killed job leaves none behind."""
-        self.ledger.begin()
-        with writing(self.path):
-            try:
-                lock = FileLock(self.ledger.private / "lock").acquire(timeout=0)
-            except Timeout:
-                raise Busy(f"Another job is writing {self.path}. Stop it, or choose another `output_dir`.") from None
-        with lock:
-            yield
-
-
-class Busy(InputError):
-    """A live job holds the folder."""
+    def locked(self) -> AbstractContextManager[None]:
+        return self.ledger.locked("`output_dir`")

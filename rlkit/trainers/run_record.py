@@ -28,9 +28,9 @@ from rlkit.policy.model_files import equals_its_files, model_digest
 from rlkit.store import checkpoints
 from rlkit.store.file_names import RUN_FILES, earlier_name
 from rlkit.store.fingerprints import fingerprint, of_code
-from rlkit.store.ledger import Occupied
+from rlkit.store.ledger import Busy, Occupied
 from rlkit.store.relocation import CODE_KEYS, split_function
-from rlkit.store.run_folder import Busy, RunFolder
+from rlkit.store.run_folder import RunFolder
 from rlkit.usercode.methods import Method
 
 PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()

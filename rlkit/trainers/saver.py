@@ -1,13 +1,13 @@
 """How TRL's trainer records, saves and uploads: only whole files, never over a user's, and a stated list to the Hub."""
 
-import glob
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import trl
+from huggingface_hub import CommitOperationAdd
 from torch import Tensor, nn
 from transformers.utils import PushInProgress
 from transformers.utils.hub import hf_api
@@ -23,6 +23,7 @@ from rlkit.store import checkpoints
 from rlkit.store.atomic import checkpoints_in, writing
 from rlkit.store.file_names import MODEL_FILES, TRAINING_STATE, WEIGHTS
 from rlkit.store.ledger import CARD, Ledger
+from rlkit.store.public import public_content
 from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.recorder import Recorder
 from rlkit.trainers.run_record import note_saved, recorded_run
@@ -239,7 +240,7 @@ class Saving(trl.GRPOTrainer):
             return None
         self.create_model_card(**card)
         self._finish_current_push()
-        options = {"token": token, "revision": revision, "run_as_future": not blocking}
+        options: dict[str, Any] = {"token": token, "revision": revision, "run_as_future": not blocking}
         return self._upload(
             self.ledger.folder, self._described() + self.ledger.owned(*UPLOADED), commit_message, **options
         )
@@ -263,9 +264,7 @@ class Saving(trl.GRPOTrainer):
         if args.hub_strategy in ("checkpoint", "all_checkpoints"):
             uploads.append((folder, own("*"), "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name))
         jobs = [
-            self._upload(source, names, message, path_in_repo=place, run_as_future=True)
-            for source, names, place in uploads
-            if names
+            self._upload(source, names, message, place, run_as_future=True) for source, names, place in uploads if names
         ]
         self._uploading = (self._uploading if busy else frozenset()) | {folder.name}
         self.push_in_progress = PushInProgress(jobs)  # the Hub's client does its uploads in order
@@ -277,14 +276,21 @@ class Saving(trl.GRPOTrainer):
             names.append(RunFolder(self.ledger.folder).recipe_file.name)
         return [name for name in names if name in known and (self.ledger.folder / name).is_file()]
 
-    def _upload(self, folder: Path, names: list[str], message: str | None, **options: Any) -> Any:
+    def _upload(
+        self, folder: Path, names: list[str], message: str | None, place: str | None = None, **options: Any
+    ) -> Any:
+        """`place` is for a whole checkpoint, whose files go up as they are, since it lists their digests."""
         token, revision = options.pop("token", None), options.pop("revision", None)
+        files: Mapping[str, Path | bytes] = (
+            {f"{place}/{name}": folder / name for name in names}
+            if place
+            else {name: public_content(folder / name) for name in names}
+        )
         with self._talking_to_the_hub():
-            return hf_api().upload_folder(
-                repo_id=self.hub_model_id,
-                folder_path=folder,
-                allow_patterns=sorted({glob.escape(name) for name in names}),
-                commit_message=message,
+            return hf_api().create_commit(
+                self.hub_model_id,
+                [CommitOperationAdd(name, content) for name, content in sorted(files.items())],
+                commit_message=message or "Upload the model",
                 token=reveal(token or self.args.hub_token),
                 revision=revision or self.args.hub_revision,
                 **options,

@@ -10,7 +10,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from rlkit.policy.model_setup import keep_quantized_layers_trainable
-from tests.kit.commands import rlkit, write_recipe
+from rlkit.store.ledger import Ledger
+from tests.kit.commands import largest_difference, rlkit, write_recipe
 from tests.kit.models import save_tiny, tokenizer, weights
 
 IDS = torch.arange(4, 40)[None]
@@ -87,16 +88,45 @@ def test_the_cards_name_the_base_the_recipe_the_data_and_the_scores(tmp_path, ti
 def test_an_export_replaces_its_own_files_alone(tmp_path, tiny_llama, capsys):
     assert rlkit("train", write_recipe(tmp_path, tiny_llama, max_steps=1)) == 0
     run, folder = tmp_path / "run", tmp_path / "merged"
-    assert [rlkit("export", run, folder), rlkit("export", run, folder)] == [0, 0]
+    assert [rlkit("export", run, folder), rlkit("export", run, folder, "--overwrite")] == [0, 0]
     (folder / "config.json").write_text("mine")
     for arguments, message in [
-        ((run, folder), "config.json"),
+        ((run, folder, "--overwrite"), "config.json"),
         ((run, run), "holds a run"),
-        ((run, tiny_llama), "model.safetensors"),
+        ((run, save_tiny(tmp_path / "mine")), "model.safetensors"),
         ((tiny_llama, folder), "is no run"),
     ]:
         assert rlkit("export", *arguments) == 2 and message in capsys.readouterr().err
     assert (folder / "config.json").read_text() == "mine"
+
+
+def test_an_earlier_export_is_replaced_only_when_asked_and_then_whole(tmp_path, capsys):
+    folder = tmp_path / "model"
+    for name in ("chat", "bare"):
+        base = save_tiny(tmp_path / name / "base", seed=int(name == "bare"))
+        if name == "bare":
+            (tmp_path / name / "base" / "chat_template.jinja").unlink()
+        assert rlkit("train", write_recipe(tmp_path / name, base, max_steps=1)) == 0
+    assert rlkit("export", tmp_path / "chat" / "run", folder) == 0 and (folder / "chat_template.jinja").exists()
+
+    second = ("export", tmp_path / "bare" / "run", folder)
+    assert rlkit(*second) == 2 and "holds an earlier export" in capsys.readouterr().err
+    with Ledger(folder).locked():
+        assert rlkit(*second, "--overwrite") == 2 and "Another job is writing" in capsys.readouterr().err
+    assert largest_difference(folder, tmp_path / "chat" / "run") == 0
+    assert rlkit(*second, "--overwrite") == 0 and not (folder / "chat_template.jinja").exists()
+    assert largest_difference(folder, tmp_path / "bare" / "run") == 0
+
+
+@pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
+def test_a_greedy_model_with_sampling_settings_is_saved_and_stays_greedy(tmp_path, settings):
+    base = save_tiny(tmp_path / "base")
+    shipped = {"do_sample": False, "temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0, "repetition_penalty": 1.1}
+    (tmp_path / "base" / "generation_config.json").write_text(json.dumps(shipped))
+    assert rlkit("train", write_recipe(tmp_path, base, max_steps=1, **settings)) == 0
+    assert rlkit("export", tmp_path / "run", tmp_path / "model") == 0
+    config = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generation_config
+    assert (config.do_sample, config.repetition_penalty) == (False, 1.1)
 
 
 def test_an_export_never_replaces_what_a_run_stands_on_and_needs_no_more_than_it_must(tmp_path, capsys):

@@ -11,6 +11,7 @@ import zipfile
 import pytest
 import yaml
 from huggingface_hub import HfApi
+from peft import LoraConfig
 from pyarrow import parquet
 
 from rlkit import GRPOConfig
@@ -18,14 +19,14 @@ from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, reveal, without_secrets
 from tests.kit.commands import REWARDS, command, environment, rlkit, run, warm_python, write_recipe
 from tests.kit.hub import mock_hub
-from tests.kit.models import tiny
+from tests.kit.models import save_tiny, tiny
 from tests.kit.scripted import make_trainer
 
 SECRETS = {
     "hub_token": "hf_sEcReT1",
     "model_init_kwargs": {"token": "hf_sEcReT2"},
     "vllm_server_base_url": "http://me:sEcReT3@127.0.0.1:1/?api_key=sEcReT4",
-    "chat_template_kwargs": {"judges": [{"name": "a", "API_KEY": "sEcReT5"}]},
+    "chat_template_kwargs": {"judges": [{"name": "a", "API_KEY": "sEcReT5"}], "judge_token": "sEcReT10x"},
     "env": {"JUDGE": "sEcReT6"},
 }
 # Its import adds a tracker that writes down all that it is shown.
@@ -152,6 +153,25 @@ def test_an_upload_holds_the_stated_files_and_only_whole_checkpoints(tmp_path, t
         assert json.loads(commit[f"{name}/complete.json"])["files"] | {"complete.json": sizes["complete.json"]} == sizes
 
 
+@pytest.mark.parametrize("from_python", [False, True])
+def test_no_local_path_is_uploaded_or_exported(tmp_path, hub, from_python):
+    pushing = {"push_to_hub": True, "hub_token": "hf_made_up", "save_steps": 1, "max_steps": 1, "hub_always_push": True}
+    base = save_tiny(tmp_path / "base")
+    if from_python:
+        adapter = {"peft_config": LoraConfig(target_modules=["q_proj"])}
+        trainer = make_trainer(tmp_path / "run", base, trainer_options=adapter, **pushing)
+        trainer.train()
+        trainer.save_model()
+    else:
+        assert rlkit("train", write_recipe(tmp_path, base, use_peft=True, **pushing)) == 0
+    assert rlkit("export", tmp_path / "run", tmp_path / "model") == 0
+    uploaded = [pair for commit in hub.commits for pair in commit.items()]
+    exported = [(path.name, path.read_bytes()) for path in (tmp_path / "model").rglob("*") if path.is_file()]
+    assert [name for name, content in uploaded + exported if str(tmp_path).encode() in content] == []
+    assert json.loads(dict(uploaded)["adapter_config.json"])["base_model_name_or_path"] == "base"
+    assert json.loads((tmp_path / "run" / "adapter_config.json").read_text())["base_model_name_or_path"] == base
+
+
 def test_an_upload_that_fails_says_where_the_model_is(tmp_path, hub):
     trainer, hub.refuses = make_trainer(tmp_path, tiny(), hub_token="hf_made_up"), True
     with pytest.raises(RunError, match=r"(?s)`push_to_hub` failed: .*403.*saved is in"):
@@ -176,6 +196,9 @@ def test_a_config_keeps_its_secrets_through_copies_and_drops_them_when_pickled(t
         ({"headers": {"Authorization": "Bearer sEcReT"}}, {"headers": {}}),
         ("https://me:sEcReT@host/v1?n=1&token=sEcReT", "https://host/v1?n=1"),
         ({"eos_token": "</s>", "max_tokens": 5, "token": True}, {"eos_token": "</s>", "max_tokens": 5, "token": True}),
+        ({"judge_token": "sEcReT1xyz", "wandb_token": "sEcReT2xyz", "openai_key": "sEcReT3xyz"}, {}),
+        ({"judge": "sk-proj-sEcReT0123456789ab", "logins": ["hf_sEcReTsEcReTsEcReT"]}, {"logins": []}),
+        *((kept, kept) for kept in ({"stop_token": "<|end_1|>"}, {"answer_key": "solution"}, "sk-learning-rate-2026")),
         ("Write to me@example.org, or see https://host/?key=5", "Write to me@example.org, or see https://host/?key=5"),
     ],
 )
