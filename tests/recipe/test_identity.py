@@ -23,7 +23,10 @@ def original(tmp_path_factory):
     (folder / "limits_of_mine.py").write_text("LEAST = 1\n")
     for name in ("train.jsonl", "test.jsonl"):
         (folder / name).write_text("".join(json.dumps(row | {"topic": "sums"}) + "\n" for row in lines(folder / name)))
-    assert rlkit("train", recipe, "--output_dir", folder / "outputs" / "run") == 0
+    with pytest.MonkeyPatch.context() as patch:  # a worker may make this fixture more than once
+        patch.delitem(sys.modules, "limits_of_mine", raising=False)
+        patch.syspath_prepend(folder)
+        assert rlkit("train", recipe, "--output_dir", folder / "outputs" / "run") == 0
     return folder
 
 

@@ -70,7 +70,8 @@ def test_a_micro_batch_waits_for_its_two_uploads_its_layout_and_its_loss(tmp_pat
         trainer = make_trainer(tmp_path, tiny(), Script(flat=(), logprobs=True), max_steps=1, **TWO)
         device.waits.clear()
         trainer.train()
-    ours = {line: count for line, count in device.waits.items() if "transformers/trainer.py" not in line}
+    others = ("transformers/trainer.py", "run_record.py")  # the second reads the starting weights, once
+    ours = {line: count for line, count in device.waits.items() if not any(name in line for name in others)}
     # The step reads its metrics and checks its gradient.
     assert sum(ours.values()) == 2 * 4 + 2, ours
 

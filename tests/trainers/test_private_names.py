@@ -103,7 +103,7 @@ def private_names():
             if isinstance(node, ast.Attribute):
                 own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
                 (defined if own else used).add(node.attr)
-            elif isinstance(node, ast.FunctionDef):
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 defined.add(node.name)
             elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value:
                 defined.add(node.target.id)
@@ -115,9 +115,10 @@ def private_names():
                 used |= {*node.module.split("."), *(alias.name for alias in node.names)}
     inherited = set(re.findall(r"(?:self\.|def )(_\w+)", "".join(map(inspect.getsource, SUBCLASSED))))
     names = (used - defined) | (defined & inherited)
-    pythons = {"__main__", "__file__", "__path__", "__wrapped__", *STANDARD_LIBRARY}
+    pythons = {"__main__", "__mp_main__", "__file__", "__path__", "__wrapped__", *STANDARD_LIBRARY}
+    pythons |= {"__self__", "__func__", "__firstlineno__"}
     pythons |= {name for kind in (type, list, Exception, type(takes)) for name in dir(kind)} | {"__post_init__"}
-    pythons |= {"_kwargs"}  # the end of a key's name
+    pythons |= {"_kwargs", "_command"}  # the ends of a key's name and of a module's
     return {name for name in names - pythons if re.fullmatch(r"_+[a-zA-Z]\w*", name)}
 
 
@@ -148,6 +149,7 @@ def test_a_method_whose_override_is_refused_is_still_there(name):
         says(VLLMGeneration.__init__, "self.generation_kwargs = "),
         says(VLLMGeneration.generate, "max_completion_length = self.max_completion_length"),
         says(deepspeed.zero.Init, "param.ds_id = "),
+        says(deepspeed.zero.Init, "param.ds_tensor = "),
         says(deepspeed.zero.Init, "param.ds_status = ZeroParamStatus.AVAILABLE"),
     ],
 )
