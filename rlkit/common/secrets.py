@@ -14,6 +14,11 @@ _NAME = re.compile(
 )
 # Such names also hold a tokenizer's marks and the names of columns, so the value has to look like a credential too.
 _LIKELY_NAME = re.compile(r"(token|key|auth|pass|pwd)$", re.IGNORECASE)
+_ORDINARY_NAME = re.compile(
+    r"(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end)_token"
+    r"|(answer|column|field|group|label|metric|prompt|reward|score|solution|sort|text)_key)$",
+    re.IGNORECASE,
+)
 _LIKELY_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.:~-]{8,}|[A-Za-z]{20,}")
 # The forms in which the Hub, OpenAI, Anthropic, GitHub, Slack, AWS and Google issue theirs, and a JSON Web Token.
 _ISSUED = re.compile(r"(Bearer )?(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|AIza|eyJ)(?=.*[A-Za-z0-9]{16})[\w.-]+")
@@ -57,8 +62,8 @@ def conceal(value: Any, key: Any = "") -> Any:
 
 
 def _is_credential(name: str, value: str) -> bool:
-    is_likely = _LIKELY_NAME.search(name) and _LIKELY_VALUE.fullmatch(value) and not os.path.exists(value)
-    return bool(_NAME.search(name) or is_likely or _ISSUED.fullmatch(value))
+    is_likely = _LIKELY_NAME.search(name) and not _ORDINARY_NAME.search(name) and _LIKELY_VALUE.fullmatch(value)
+    return bool(_NAME.search(name) or (is_likely and not os.path.exists(value)) or _ISSUED.fullmatch(value))
 
 
 def reveal(value: Any) -> Any:

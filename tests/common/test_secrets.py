@@ -198,7 +198,8 @@ def test_a_config_keeps_its_secrets_through_copies_and_drops_them_when_pickled(t
         ({"eos_token": "</s>", "max_tokens": 5, "token": True}, {"eos_token": "</s>", "max_tokens": 5, "token": True}),
         ({"judge_token": "sEcReT1xyz", "wandb_token": "sEcReT2xyz", "openai_key": "sEcReT3xyz"}, {}),
         ({"judge": "sk-proj-sEcReT0123456789ab", "logins": ["hf_sEcReTsEcReTsEcReT"]}, {"logins": []}),
-        *((kept, kept) for kept in ({"stop_token": "<|end_1|>"}, {"answer_key": "solution"}, "sk-learning-rate-2026")),
+        *((kept, kept) for kept in ({"think_token": "<|think_1|>"}, {"my_key": "solution"}, "sk-learning-rate-2026")),
+        *((kept, kept) for kept in ({"stop_token": "endoftext1"}, {"answer_key": "solution_v2"})),
         ("Write to me@example.org, or see https://host/?key=5", "Write to me@example.org, or see https://host/?key=5"),
     ],
 )
