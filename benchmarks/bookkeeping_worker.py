@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -21,6 +22,7 @@ from rlkit.policy.batch import PackedBatch
 from rlkit.policy.head import Scores
 from rlkit.policy.scorer import Scorer
 from rlkit.policy.token_choice import Request, Sample
+from rlkit.update.pipeline import Pipeline
 
 GROUP, MICRO_BATCH, STEP_LENGTH = 16, 8, 32
 TOKENIZER = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -66,11 +68,7 @@ def build(workload: str, prompts: int, length: int, folder: str) -> Any:
     def step_reward(steps: list[list[str]], **_: Any) -> list[list[float]]:
         return [[len(step) % 2 for step in row] for row in steps]
 
-    config, base = (rlkit.PPOConfig, rlkit.PPOTrainer) if workload == "ppo" else (rlkit.GRPOConfig, rlkit.GRPOTrainer)
-
-    class Trainer(base):
-        def sampler(self) -> Any:
-            return RandomWords()
+    config, kind = (rlkit.PPOConfig, rlkit.PPOTrainer) if workload == "ppo" else (rlkit.GRPOConfig, rlkit.GRPOTrainer)
 
     processes = int(torch.distributed.is_torchelastic_launched()) + 1
     args = config(
@@ -91,14 +89,14 @@ def build(workload: str, prompts: int, length: int, folder: str) -> Any:
     model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=8, max_position_embeddings=1 << 20, **shape))
     data = Dataset.from_dict({"prompt": [f"{number} " + "word " * 100 for number in range(4 * prompts)]})
     steps = step_reward if workload == "steps" else None
-    trainer = Trainer(model, reward, args, data, processing_class=TOKENIZER, step_reward_funcs=steps)
+    trainer = kind(model, reward, args, data, processing_class=TOKENIZER, step_reward_funcs=steps)
     trainer.policy = replace(trainer.policy, scorer=NoPasses(**vars(trainer.policy.scorer)))
     trainer.remove_callback(PrinterCallback)
     return trainer
 
 
 def main(workload: str, prompts: int, length: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, patch.object(Pipeline, "sampler", lambda _: RandomWords()):
         build(workload, 8, 64, folder).train()  # loads what is loaded on first use
         trainer = build(workload, prompts, length, folder)
         before, start = psutil.Process().memory_info().rss, time.perf_counter()
