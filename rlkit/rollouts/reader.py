@@ -67,7 +67,8 @@ class TurnReader:
             f"{self._channel}|{self._opening_tag}",
             f"{self._channel_end}|{self._closing_tag}",
         )
-        self._headers = re.compile("|".join(family.answer for family in channels) or "(?!)")
+        self._headers = re.compile("|".join(family.answer for family in channels)) if channels else None
+        self._starts = [self._opening_tag, self._closing_tag, *(family.thinking for family in channels)]
         # Thinking does not stay open across any other special token.
         marks = [id_ for id_, name in self._special.items() if re.escape(name) not in self._opening]
         self._turn_marks = [id_ for id_ in marks if id_ != words.unk_token_id]
@@ -132,7 +133,9 @@ class TurnReader:
         closing = rf"(?P<closing>(?(channel)(?:{self._channel_end})|(?:{self._closing})))"
         pattern = rf"(?P<call>{call})|{opening}(?P<thinking>.*?)(?:{closing}|\Z)|(?P<lone>{self._closing_tag})"
         text, parts, at, thought = "<think>" + text if opened else text, list[_Part](), 0, 0
-        for match in re.finditer(pattern, text, re.DOTALL):
+        # A search for one mark skips ahead, where the whole pattern is tried at every character.
+        has_marks = any(re.search(start, text, re.DOTALL) for start in [*self._starts, *([form.start] if form else [])])
+        for match in re.finditer(pattern, text, re.DOTALL) if has_marks else ():
             parts += [_Part("answer", text[at : match.start()])] if match.start() > at else []
             parts += [_Part(kind, match[group]) for group, kind in _KINDS.items() if match[group]]
             # A lone closing tag ends a block that something else has opened, so all before it was thinking.
@@ -147,7 +150,7 @@ class TurnReader:
         """Without headers and special tokens, and with the tags in `spelling` replaced. A call stays as it is."""
         if part.kind in TAGS:
             return part.text if part.text in self._tags.keys() - spelling.keys() else part.kind
-        text = self._headers.sub("", part.text) if part.kind == "answer" else part.text
+        text = self._headers.sub("", part.text) if self._headers and part.kind == "answer" else part.text
         if part.kind != "call":
             for name, replacement in (dict.fromkeys(unseen, "") | spelling).items():
                 text = text.replace(name, replacement)
