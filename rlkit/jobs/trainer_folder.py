@@ -8,7 +8,7 @@ from rlkit.common.lists import as_list
 from rlkit.common.python_objects import is_lost
 from rlkit.common.yaml_file import Layer
 from rlkit.policy.adapters import adapter_base
-from rlkit.recipe.identity import source_digest
+from rlkit.policy.model_files import model_digest
 from rlkit.store.relocation import CODE_KEYS
 from rlkit.store.run_folder import RunFolder
 
@@ -44,7 +44,7 @@ def known_start(run: Path, weights: Path) -> str | None:
             "training, and pass its folder to the trainer."
         )
     [before] = record.facts["source_fingerprints"][key]
-    now = start and source_digest(key, start, record.settings.get("model_revision"))
+    now = start and model_digest(start, record.settings.get("model_revision"))
     is_gone = start and os.path.isabs(start) and not os.path.exists(start)
     if is_gone or (before and now and now != before):
         if is_adapter:

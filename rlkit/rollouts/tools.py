@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from transformers.utils import get_json_schema
 
 from rlkit.common.errors import EnvironmentFailure
+from rlkit.common.lists import as_list
 from rlkit.common.secrets import masked
 from rlkit.common.terminal import excerpt
 from rlkit.common.world import World
@@ -62,8 +63,7 @@ def _fits(tool: Callable, arguments: Any) -> bool:
     schemas = get_json_schema(tool)["function"]["parameters"]["properties"]
 
     def fits(value: Any, schema: dict[str, Any]) -> bool:
-        names = schema.get("type", [])
-        kinds = [JSON_TYPES.get(name, object) for name in ([names] if isinstance(names, str) else names)]
+        kinds = [JSON_TYPES.get(name, object) for name in as_list(schema.get("type"))]
         typed = not kinds or any(isinstance(value, kind) for kind in kinds)  # type: ignore[arg-type]
         return bool(schema.get("nullable")) if value is None else typed and value in schema.get("enum", [value])
 

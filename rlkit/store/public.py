@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rlkit.common import yaml_file
-from rlkit.store.file_names import ADAPTER, RECIPE_HEADER
+from rlkit.store.file_names import ADAPTER
 from rlkit.store.ledger import CARD
 from rlkit.store.relocation import PATH_KEYS
-from rlkit.store.run_folder import RunFolder
+from rlkit.store.run_folder import RunFolder, recipe_text
 
 
 def public_value(value: Any, is_path: bool = True) -> Any:
@@ -29,7 +28,7 @@ def public_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def public_content(file: Path) -> Path | bytes:
     """What to upload for a file of a run's model: the file itself, unless it names local paths."""
     if file == (run := RunFolder(file.parent)).recipe_file:
-        return (RECIPE_HEADER + yaml_file.dump(public_settings(run.settings()))).encode()
+        return recipe_text(public_settings(run.settings())).encode()
     if file.name == ADAPTER[0]:
         return json.dumps(public_value(json.loads(file.read_bytes())), indent=2).encode()
     adapter = file.with_name(ADAPTER[0])

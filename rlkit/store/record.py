@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlkit.common.lists import as_list
 from rlkit.store.corrections import changing_scores
 from rlkit.store.migrations import trained_after_split_by_rows
 from rlkit.store.relocation import split_function
@@ -78,8 +79,7 @@ class Record:
         """Of the models or functions that `key` named. rlkit 0.1.0 recorded none, but its files may still be there."""
         if "source_fingerprints" in self.facts:
             return self.facts["source_fingerprints"].get(key, [])
-        named = self.settings.get(key) or []
-        names = [named] if isinstance(named, str) else named
+        names = as_list(self.settings.get(key) or None)
         return [digest_of(key, name) if _exists(name) else None for name in names]
 
     def names_the_same(self, saved: str, now: str) -> bool:

@@ -33,6 +33,10 @@ def last_code(facts: dict[str, Any]) -> dict[str, str]:
     return facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
 
 
+def recipe_text(settings: dict[str, Any]) -> str:
+    return RECIPE_HEADER + yaml_file.dump(settings)
+
+
 def is_runs_recipe(path: Path) -> bool:
     folder = RunFolder(path.parent)
     return path == folder.recipe_file and folder.facts_file.exists()
@@ -148,7 +152,7 @@ class RunFolder:
 
     def save_settings(self, settings: dict[str, Any], detected: Container[str] = ()) -> None:
         chosen = {key: value for key, value in settings.items() if key not in detected}
-        self.ledger.write_text("recipe.yaml", RECIPE_HEADER + yaml_file.dump(chosen))
+        self.ledger.write_text("recipe.yaml", recipe_text(chosen))
 
     def evaluation(self) -> dict[str, Any]:
         file = self.path / "eval.json"
