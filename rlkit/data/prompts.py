@@ -12,6 +12,7 @@ from datasets import Dataset
 from rlkit.common.errors import InputError
 from rlkit.data.chat import Text, split_reply
 from rlkit.data.data_settings import DataSettings
+from rlkit.data.overlap import Question, Reads, Row, in_training
 from rlkit.data.rows import Rows, Use, header_names, make_rows, report, why_mixed
 from rlkit.data.sources import read_tables
 from rlkit.data.tasks import TRAIN_ROWS
@@ -32,6 +33,8 @@ class Prompts:
     notes: list[str]  # One line each, for the user.
     overlap: int  # Held-out rows left out because training has their prompt.
     too_long: int  # Rows left out for their length, on both sides.
+    # What rlkit 0.2.0 held out, which left out only exact copies. None if that is the same.
+    earlier_heldout: Dataset | None = None
 
 
 def load_prompts(
@@ -40,29 +43,32 @@ def load_prompts(
     continued: bool = False,
     blank: Text | None = None,
     use: Use | None = None,
+    reads: Reads = lambda column: True,
 ) -> Prompts:
     """Read the data. `too_long` marks, a batch at a time, the prompts that the model cannot take.
 
     With `continued`, a chat keeps its final assistant turn, for the model to go on with. A run with an environment
-    gives its `blank` prompt. Its `reset` reads a whole row, so there all columns tell one problem from another.
+    gives its `blank` prompt. There the columns that it `reads` also tell one problem from another.
     """
     settings.check()
     use = use or Use()
     notes: list[str] = []
     train_table, heldout_table = read_tables(settings, header_names(settings))
     train = make_rows(train_table, settings, notes, continued, blank, use)
-    identities = _by_prompt if blank is None else _by_all_columns
+    copies = _by_prompt if blank is None else _by_all_columns
     held = train.only([])
     if heldout_table is not None:
         held = make_rows(heldout_table, settings, notes, continued, blank, use)
         _check_alike(train, held, use)
     elif settings.test_split_size is not None:
-        train, held = _split(train, settings.test_split_size, identities(train))
+        train, held = _split(train, settings.test_split_size, copies(train))
     if settings.max_eval_samples == 0:
         held = held.only([])
     had_heldout = bool(held.kept)
 
-    held, overlap = _unseen(held, train, identities, notes)
+    earlier = _without_copies(held, train, copies)
+    held, overlap = _unseen(held, train, None if blank is None else reads, notes)
+    is_stricter = held.kept != earlier.kept
     before = len(train.kept) + len(held.kept)
     if too_long is not None:
         train, held = _fitting(train, too_long, notes), _fitting(held, too_long, notes)
@@ -74,13 +80,12 @@ def load_prompts(
     if had_heldout and not held.kept:
         notes.append("No held-out prompt is left, so nothing is scored. Name other rows in `eval_dataset_name`.")
 
-    # A sample, not the first rows: test sets are often sorted by subject or difficulty.
-    order, size = _shuffled(held.kept), settings.max_eval_samples
-    heldout, spare = (
-        held.only(sorted(rows)).dataset() if rows else None for rows in (order[:size], order[size:][:size])
-    )
+    size = settings.max_eval_samples
+    heldout, spare = _sample(held, 0, size), _sample(held, size, size)
     left_out = before - len(train.kept) - len(held.kept)
-    return Prompts(train.dataset(), heldout, spare, list(dict.fromkeys(notes)), overlap, left_out)
+    earlier = _fitting(earlier, too_long, []) if is_stricter and too_long else earlier
+    earlier_heldout = _sample(earlier, size if settings.eval_on_spare else 0, size) if is_stricter else None
+    return Prompts(train.dataset(), heldout, spare, list(dict.fromkeys(notes)), overlap, left_out, earlier_heldout)
 
 
 def blank_prompt(as_chat: bool, system: str | None = None) -> Text:
@@ -106,6 +111,12 @@ def blank_prompts(settings: DataSettings, prompt: Text) -> Prompts:
 
 def _shuffled(rows: list[int]) -> list[int]:
     return Random(0).sample(rows, len(rows))
+
+
+def _sample(rows: Rows, start: int, size: int) -> Dataset | None:
+    """Not the first rows: test sets are often sorted by subject or difficulty."""
+    chosen = _shuffled(rows.kept)[start : start + size]
+    return rows.only(sorted(chosen)).dataset() if chosen else None
 
 
 def _split(rows: Rows, size: float, identities: Iterable[Hashable]) -> tuple[Rows, Rows]:
@@ -141,7 +152,7 @@ def _check_alike(train: Rows, held: Rows, use: Use) -> None:
 
 
 def _identity(prompt: Text) -> Hashable:
-    """What makes two prompts the same question: their words, whatever the spacing."""
+    """The same for exact copies, whatever their spacing. It must not change: stored runs were split by it."""
     if isinstance(prompt, str):
         return " ".join(prompt.split())
     return tuple((message["role"], _identity(message["content"])) for message in split_reply(prompt)[0])
@@ -155,19 +166,33 @@ def _by_all_columns(rows: Rows) -> Iterator[Hashable]:
     return ((_identity(row.pop("prompt")), json.dumps(row, sort_keys=True, default=repr)) for row in rows.dataset())
 
 
-def _unseen(
-    held: Rows, train: Rows, identities: Callable[[Rows], Iterator[Hashable]], notes: list[str]
-) -> tuple[Rows, int]:
+def _without_copies(held: Rows, train: Rows, copies: Callable[[Rows], Iterator[Hashable]]) -> Rows:
+    first: dict[Hashable, int] = {}
+    if held.kept:
+        for row, identity in zip(held.kept, copies(held), strict=True):
+            first.setdefault(identity, row)
+        for identity in copies(train):
+            first.pop(identity, None)
+    return held.only(list(first.values()))
+
+
+def _unseen(held: Rows, train: Rows, reads: Reads | None, notes: list[str]) -> tuple[Rows, int]:
     """The held-out rows that are new, each prompt once, and the number that training has too."""
     if not held.kept:
         return held, 0
-    trained = set(identities(train))
-    first: dict[Hashable, int] = {}
+
+    def as_dicts(rows: Rows) -> Iterable[Row]:
+        return rows.dataset() if reads else ({"prompt": rows.prompts[row]} for row in rows.kept)
+
+    cells = list(as_dicts(held))
+    # Each held-out row has a seed of its own, so with an environment only a copy in all columns is a repeat.
+    columns = [name for name in cells[0] if name != "prompt"]
+    first: dict[Question, int] = {}
     overlap, repeated = [], []
-    for row, identity in zip(held.kept, identities(held), strict=True):
-        if identity in trained:
+    for row, own, is_trained in zip(held.kept, cells, in_training(cells, as_dicts(train), reads), strict=True):
+        if is_trained:
             overlap.append(row)
-        elif first.setdefault(identity, row) != row:
+        elif first.setdefault(Question.of(own, columns), row) != row:
             repeated.append(row)
     if overlap:
         notes.append(report(held.table, "Held-out data: left out {} whose prompt is also in training", overlap))

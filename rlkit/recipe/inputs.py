@@ -17,6 +17,7 @@ from rlkit.common.terminal import note
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.specs import Specs
 from rlkit.config.validation import check_choice
+from rlkit.data.overlap import Reads
 from rlkit.data.prompts import Prompts, Use, blank_prompt, blank_prompts, load_prompts
 from rlkit.recipe import model_checks
 from rlkit.recipe.chat_format import use_of
@@ -34,6 +35,7 @@ from rlkit.rollouts.turns import begin_episodes
 from rlkit.rollouts.types import Prompt
 from rlkit.usercode.functions import name_of
 from rlkit.usercode.loader import import_named
+from rlkit.usercode.named_columns import columns_read
 
 # The names of the monitors in `rlkit.jobs.alarms`, which this package may not import. A test keeps the two equal.
 ALARMS = """held_out_falls second_reward_falls ensemble_disagrees length_runs_away repetition one_answer
@@ -152,7 +154,20 @@ def _prompts(recipe: Recipe, chat: ChatTokenizer, use: Use, limit: float, enviro
         continued,
         blank if environments and environments.kinds else None,
         use,
+        reads_of(environments) or (lambda column: False),
     )
+
+
+def reads_of(environments: Environments | None) -> Reads | None:
+    """Whether a column can reach the model through a run's environments. None if it has only tools, or neither."""
+    if not environments or not environments.kinds:
+        return None
+    readers = []
+    for kind in environments.kinds.values():
+        kind.idle.append(instance := environments.take(kind))
+        readers.append(columns_read(instance))
+    always = ("tools", "environment") if environments.routes else ("tools",)
+    return lambda column: column in always or any(reads(column) for reads in readers)
 
 
 def _function(name: str, recipe: Recipe) -> Callable:
