@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 from rlkit.store.atomic import digest
 from rlkit.store.file_names import ADAPTER, TOKENIZER, WHOLE_MODEL
+from rlkit.store.imported_files import INSTALLED, with_imports
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
-INSTALLED = ("site-packages", "dist-packages")
 
 
 def fingerprint(dataset: "Dataset") -> str:
@@ -49,10 +48,11 @@ def of_function(name: str) -> str:
 
 
 def of_code(functions: Iterable[str]) -> dict[str, str]:
-    """Of the functions' files, and of the files beside them that have been imported, by file name."""
+    """Of the functions' files, and of the user's other files that they import, by file name."""
     result: dict[str, str] = {}
     for file in dict.fromkeys(file for name in functions for file in _code_files(name)):
-        label = file.name if file.name not in result else f"{file.parent.name}/{file.name}"
+        ends = ("/".join(file.parts[-count:]) for count in range(1, len(file.parts) + 1))
+        label = next((end for end in ends if end not in result), str(file))
         result[label] = hashlib.sha256(file.read_bytes()).hexdigest()[:16]
     return result
 
@@ -80,7 +80,8 @@ def _code_files(name: str) -> list[Path]:
             place = folder + module_name.replace(".", os.sep)
             if source in (f"{place}.py", f"{place}{os.sep}__init__.py"):
                 neighbours.add(Path(source))
-    return [file, *sorted(neighbours - {file.resolve()})]
+    # The loaded neighbours include those that were imported by a name that the code works out.
+    return [file.resolve(), *sorted(with_imports([file, *neighbours], root) - {file.resolve()})]
 
 
 def _combined(parts: Sequence[str]) -> str:

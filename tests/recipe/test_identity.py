@@ -85,6 +85,20 @@ def test_edited_code_goes_on_and_the_step_is_recorded(copy, capsys, name):
     assert rlkit("report", "outputs/run") == 0 and "from step 5 on" in capsys.readouterr().err
 
 
+def test_a_file_that_a_reward_imports_only_when_called_counts(tmp_path, tiny_llama, capsys):
+    reward = (
+        "def digits(completions, **_):\n    from late_weights import BONUS\n    return [BONUS] * len(completions)\n"
+    )
+    recipe = write_recipe(tmp_path, tiny_llama, reward, max_steps=1, eval_dataset_name=None)
+    for steps, bonus in ((1, "1.0"), (2, "2.00")):
+        (tmp_path / "late_weights.py").write_text(f"BONUS = {bonus}\n")
+        assert rlkit("train", recipe, "--max_steps", steps) == 0
+        del sys.modules["late_weights"]
+    assert [line["reward"] for line in lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2]
+    changes = RunFolder(tmp_path / "run").facts()["code_changes"]
+    assert [(change["file"], change["step"]) for change in changes] == [("late_weights.py", 2)]
+
+
 def test_another_function_of_the_same_name_is_another_run(copy, capsys):
     Path("other").mkdir()
     Path("other/mine.py").write_text(REWARDS.replace("> 1", "> 2"))
