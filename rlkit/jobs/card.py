@@ -11,6 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.common import yaml_file
 from rlkit.common.python_objects import is_object_name
+from rlkit.data.survey import survey
+from rlkit.jobs.snippet import snippet
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.key_sets import FIELDS, FREE_KEYS
 from rlkit.store import checkpoints
@@ -39,6 +41,8 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
         tags=["rlkit", "trl", "generated_from_trainer", saved.get("algorithm") or "grpo"],
     )
     recipe = yaml_file.dump(settings).rstrip()
+    is_bare = not facts.get("chat_prompts") or (saved | run.old_defaults(survey)).get("use_chat_template") is False
+    code = snippet(name, public_settings(saved), not is_bare, public_value(facts.get("prompt_form", {}), False))
     environment = Environment(loader=PackageLoader("rlkit.jobs", "."), undefined=StrictUndefined, trim_blocks=True)
     environment.filters["code"] = _code
     return environment.get_template("card.md.jinja").render(
@@ -51,8 +55,9 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
         sides=[side for side in ("before", "after") if side in evaluation],
         prompts=evaluation and evaluation["after"]["n"],
         scores=evaluation and score_rows(evaluation),
+        snippet=code,
         recipe=recipe,
-        fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe))]),
+        fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe + code))]),
         versions=facts.get("versions", {}),
     )
 

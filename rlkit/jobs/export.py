@@ -19,8 +19,8 @@ from rlkit.common.terminal import note, say
 from rlkit.common.yaml_file import layer_of
 from rlkit.jobs.card import model_card
 from rlkit.jobs.host import borrowed_process
-from rlkit.jobs.targets import SCORING, run_of, started_elsewhere, weights_in
-from rlkit.jobs.trainer_folder import base_is_gone, is_trainers, known_start, saved_weights
+from rlkit.jobs.targets import SCORING, run_of, weights_in
+from rlkit.jobs.trainer_folder import is_trainers, known_start, saved_weights
 from rlkit.policy.adapters import adapter_base
 from rlkit.policy.generation import drop_idle_settings
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
@@ -32,6 +32,8 @@ from rlkit.store.ledger import CARD, Ledger
 from rlkit.store.run_folder import RunFolder
 
 PRECISIONS = ("float32", "bfloat16", "float16")
+# With the files that only some tokenizers, processors and models with code of their own save.
+EXPORTED = (*MODEL_FILES, CARD, "*.model", "*.tiktoken", "tekken.json", "*processor_config.json", "*.py")
 PROBE_TOKENS = 32
 TOLERANCE = 1e-3  # of the logits' size; float32 rounding is far smaller
 
@@ -53,17 +55,15 @@ def export(
     ledger, weights = Ledger(folder), (saved_weights if is_trainers(run) else weights_in)(source, run)
     check_has_weights("model", str(weights))
     trained_in = {"use_cpu": True, "dtype": RunFolder(run).settings().get("dtype")}
-    if is_trainers(run):  # with no start to name, the weights stand in for it, and show no update
-        trained_in["model_name_or_path"] = known_start(run, weights) or os.path.abspath(weights)
+    known = known_start(run, weights)
+    if is_trainers(run):  # with no start to name, the weights stand in for it
+        trained_in["model_name_or_path"] = known or os.path.abspath(weights)
     recipe = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING | trained_in, "rlkit export")])
     start = recipe.model.model_name_or_path
     sources = [start, adapter_base(start), recipe.args.ref_model_name_or_path]
     if folder.resolve() in [Path(name).resolve() for name in sources if name]:
         raise InputError(f"{folder} holds a model that the run stands on. Export into a folder of its own.")
     _require_room(ledger, overwrite)
-    has_start = not started_elsewhere(run, recipe) and (Path(start).exists() or not Path(start).is_absolute())
-    if adapter_base(str(weights)) and not has_start:
-        raise base_is_gone(start)
 
     try:
         trained = _load(str(weights), recipe)
@@ -73,9 +73,9 @@ def export(
     model, allowed = _merged(trained), TOLERANCE * max(1.0, float(expected.abs().max()))
     if (gap := _gap(_logits(model), expected)) > allowed:
         raise RunError(f"Merging moved the logits by {gap:.2g}, so nothing was exported. Use the adapter in {weights}.")
-    survival = _survival(model, recipe, getattr(torch, dtype)) if has_start and dtype != "float32" else None
+    survival = _survival(model, recipe, getattr(torch, dtype)) if known and dtype != "float32" else None
 
-    with ledger.locked(), ledger.drafting("export", [*MODEL_FILES, "*.model"]) as draft:
+    with ledger.locked(), ledger.drafting("export") as draft:
         _require_room(ledger, overwrite)  # again, now that nobody else writes
         tokenizer = _saved_tokenizer(weights, recipe)
         _stop_as_in_training(model, tokenizer, recipe, RunFolder(run).facts().get("chat_prompts", True))
@@ -87,6 +87,8 @@ def export(
         again = load_model(str(draft), **_options(recipe))
         if (gap := _gap(_logits(again), expected)) > allowed and dtype == "float32":
             raise RunError(f"The saved model's logits are off by {gap:.2g}, so nothing was exported.")
+        # All of the earlier export goes before any of this one comes, so that a kill cannot leave some of each.
+        ledger.remove(ledger.owned(*EXPORTED))
     say(f"Exported {weights} in {dtype}. Its logits are within {gap:.2g} of the trained model's.")
     if dtype != "float32":
         _show_survival(survival)

@@ -43,18 +43,14 @@ def known_start(run: Path, weights: Path) -> str | None:
             "that it named. Merge it there, with `trainer.model.merge_and_unload()`. Or save the model before "
             "training, and pass its folder to the trainer."
         )
-    [before] = record.facts["source_fingerprints"][key]
+    [before] = record.facts.get("source_fingerprints", {}).get(key, [None])  # rlkit 0.1.0 recorded none
     now = start and model_digest(start, record.settings.get("model_revision"))
     is_gone = start and os.path.isabs(start) and not os.path.exists(start)
     if is_gone or (before and now and now != before):
         if is_adapter:
-            raise base_is_gone(str(start))
+            raise InputError(f"{start}, which the adapter was trained on, is gone or its files differ. Put it back.")
         return None
     return start
-
-
-def base_is_gone(base: str) -> InputError:
-    return InputError(f"{base}, which the adapter was trained on, is gone or its files differ. Put it back.")
 
 
 def require_objects(run: Path, overrides: Layer) -> None:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,7 +77,8 @@ def test_the_cards_name_the_base_the_recipe_the_data_and_the_scores(tmp_path, ti
     for name in ("run", "merged"):
         text = ModelCard.load(tmp_path / name / "README.md").text
         assert all(
-            part in text for part in (f'model="{name}"', "`llama`", "`train.jsonl`", "beta: 0.25", "for 4 steps")
+            part in text
+            for part in (f"from_pretrained('{name}')", "`llama`", "`train.jsonl`", "beta: 0.25", "for 4 steps")
         )
         assert f"| {scores['before']['reward']:.3f} | {scores['after']['reward']:.3f} |" in text
         assert str(tmp_path) not in text and not re.search(r"\bNone\b", text)
@@ -116,6 +119,42 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_then_whole(tmp_path, 
     assert largest_difference(folder, tmp_path / "chat" / "run") == 0
     assert rlkit(*second, "--overwrite") == 0 and not (folder / "chat_template.jinja").exists()
     assert largest_difference(folder, tmp_path / "bare" / "run") == 0
+
+
+def test_a_kill_at_any_point_leaves_one_whole_export_or_none_and_never_parts_of_two(tmp_path, monkeypatch):
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+    for name, words in (("old", tokenizer()), ("new", tokenizer(adds_bos=True, chat=None))):
+        base = save_tiny(
+            tmp_path / name / "base", words=words, seed=int(name == "new"), rms_norm_eps=ord(name[0]) / 1e7
+        )
+        assert rlkit("train", write_recipe(tmp_path / name, base, max_steps=1, eval_dataset_name=None)) == 0
+    folder, killed = tmp_path / "model", []
+    assert rlkit("export", tmp_path / "old" / "run", folder) == 0
+    old = files(folder)
+
+    def copying_first(change):
+        def changed(path, *arguments, **options):
+            if path.is_relative_to(folder):  # a kill would leave the folder as it is now
+                killed.append(shutil.copytree(folder, tmp_path / f"killed-{len(killed)}"))
+            return change(path, *arguments, **options)
+
+        return changed
+
+    with monkeypatch.context() as patch:
+        for name in ("unlink", "replace"):
+            patch.setattr(Path, name, copying_first(getattr(Path, name)))
+        assert rlkit("export", tmp_path / "new" / "run", folder, "--overwrite") == 0
+    new = files(folder)
+    assert len(killed) >= len(old) + len(new)
+    for left in map(files, killed):
+        assert (
+            left in (old, new) if "config.json" in left else left.items() <= old.items() or left.items() <= new.items()
+        )
+    for half_done in (killed[len(old) // 2], killed[-1]):
+        assert rlkit("export", tmp_path / "new" / "run", half_done) == 0
+        assert files(half_done) | {"README.md": new["README.md"]} == new
 
 
 @pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
