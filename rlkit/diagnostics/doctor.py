@@ -1,9 +1,13 @@
 """Draw a few real rollouts, and run every check on them."""
 
+from typing import NamedTuple
+
 from rlkit.common.errors import MisalignedRollout
 from rlkit.diagnostics.data import check_data
+from rlkit.diagnostics.examples import Example, examples
 from rlkit.diagnostics.findings import Finding
 from rlkit.diagnostics.hackable import check_hackable
+from rlkit.diagnostics.own_code import check_methods
 from rlkit.diagnostics.ratio import check_ratio
 from rlkit.diagnostics.signal import check_signal
 from rlkit.diagnostics.tokens import check_tokens
@@ -17,13 +21,18 @@ LEAST_PROMPTS = 8
 LEAST_COMPLETIONS = 64
 
 
+class Examination(NamedTuple):
+    checks: dict[str, list[Finding]]
+    examples: list[Example]
+
+
 def _compares_with_gold(rewards: RewardSet) -> bool:
     of_maths = ANSWER_CHECKERS - {"exact_match", "json_match"}  # which read golds in their own way
     return any(name in of_maths and not hasattr(func, "scores_gym") for name, func in rewards.funcs.items())
 
 
-def examine(pipeline: Pipeline, prepared: Prepared) -> dict[str, list[Finding]]:
-    """The findings of each check. The policy needs a reference, and is left with its weights."""
+def examine(pipeline: Pipeline, prepared: Prepared) -> Examination:
+    """The policy needs a reference, and is left with its weights."""
     specs, source, rewards = pipeline.specs, pipeline.source(), pipeline.task.rewards
     size, limit = specs.filter.num_generations, specs.episodes.max_completion_length
     prompts = PromptStream(prepared.prompts.train, specs.stream).take(max(LEAST_PROMPTS, LEAST_COMPLETIONS // size))
@@ -33,11 +42,13 @@ def examine(pipeline: Pipeline, prepared: Prepared) -> dict[str, list[Finding]]:
             groups = source.draw(prompts, size)
         except MisalignedRollout as error:
             advice = "Text tokenizes differently the second time: return the sampled ids, and do not encode again."
-            return {"ratio": [Finding("problem", f"{error} {advice}")], "data": data}
-        return {
+            return Examination({"ratio": [Finding("problem", f"{error} {advice}")], "data": data}, [])
+        checks = {
             "ratio": check_ratio(pipeline, prompts),
             "tokens": check_tokens(groups, source, limit, specs.advantage.mask_truncated_completions),
             "signal": check_signal(groups, specs.filter, specs.advantage.compares_rows, rewards),
             "hackable": check_hackable(groups, source, limit, has_kl=bool(prepared.recipe.args.beta)),
+            "methods": check_methods(pipeline, groups, prepared.recipe.args.beta),
             "data": data,
         }
+    return Examination(checks, examples(groups))

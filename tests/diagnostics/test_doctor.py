@@ -29,6 +29,13 @@ def long(completions, **_): return [len(text) for text in completions]
 def same(completions, **_): return [len(text.split()) - len(set(text.split())) for text in completions]
 def overlap(prompts, completions, **_): return [p in c for p, c in zip(prompts, completions)]
 def mentions(solution, completions, **_): return [f" {s} " in c for s, c in zip(solution, completions)]
+def centred(rewards): return rewards - rewards.mean(1, keepdim=True)
+def scaled(rewards): return centred(rewards) / rewards.std(1, keepdim=True)
+def misspelt(rewards): return rewards.meen(1)
+def plain(new, advantages): return -new * advantages
+def averaged(new, advantages): return -(new * advantages).mean()
+def steep(new, old): return (new - old).abs().sqrt()
+def raising(new): return new.no_such_method()
 def fragile(completions, **_): return [1 / (len(completions) > 16 or len(completions[0]) > 0) for _ in completions]
 """
 
@@ -181,3 +188,42 @@ CLOSED = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
 def test_a_planted_fault_is_named(doctor, check, settings, found):
     message = doctor(check, **settings)
     assert re.search(found, message), message
+
+
+@pytest.mark.parametrize(
+    ("settings", "found"),
+    [
+        ({"advantage": "mine.py:centred", "surrogate": "mine.py:plain"}, "^$"),
+        ({"surrogate": "mine.py:plain", "algorithm": "ppo"}, "^$"),
+        ({"advantage": "mine.py:misspelt"}, r"problem: `advantage`.*meen.*mine.py, line 16"),
+        ({"surrogate": "mine.py:raising"}, r"problem: `surrogate`.*no_such_method.*mine.py, line 20"),
+        ({"surrogate": "mine.py:averaged"}, r"problem: `surrogate`.*returned the shape \(\)"),
+        ({"surrogate": "mine.py:steep"}, "problem: `surrogate`: the gradient .* is not finite"),
+        ({"advantage": "mine.py:scaled", "reward_funcs": ["mine.py:constant"]}, "problem: .*not finite"),
+        # Training would never hand it those flat groups.
+        (
+            {"advantage": "mine.py:scaled", "reward_funcs": ["mine.py:constant"], "zero_variance": "drop"},
+            "^warning: No",
+        ),
+    ],
+)
+def test_the_users_own_advantage_and_loss_are_called(doctor, settings, found):
+    assert re.search(found, doctor("methods", max_completion_length=4, **settings))
+
+
+def test_a_few_completions_are_shown_with_their_rewards(tmp_path, model, capsys):
+    rewards = {"reward_funcs": ["mine.py:long", "mine.py:absent"], "reward_weights": [2, 1]}
+    recipe = write_recipe(tmp_path, model, REWARDS, stop_token_id=[5, 6, 7, 8, 9, 10], **rewards)
+    rlkit("doctor", recipe, "--json")
+    shown = json.loads(capsys.readouterr().out)["completions"]
+    rlkit("doctor", recipe)
+    printed = capsys.readouterr().out
+    assert len(shown) == 6 and all(
+        best["reward"] > worst["reward"] for best, worst in zip(shown[::2], shown[1::2], strict=True)
+    )
+    for row in shown:
+        length = len(row["completion"])
+        assert (row["reward"], row["rewards"]) == (2 * length, {"long": length, "absent": None})
+        assert int(row["solution"]) == int(row["prompt"][0]) + 1 and f'prompt: "{row["prompt"]}"' in printed
+        assert f"reward {2 * length} (long {length}, absent none)" in printed
+        assert '"{}"'.format(row["completion"].replace("\n", "\\n")) in printed
