@@ -43,13 +43,13 @@ def _text_inputs(form: dict[str, Any]) -> list[str]:
 
 def _chat_inputs(settings: dict[str, Any], form: dict[str, Any]) -> list[str]:
     given = settings.get("system_prompt")
-    system = form.get("system", [{"role": "system", "content": given}] if given else [])
+    system = form.get("system", [{"role": "system", "content": given}] if given else None)
     tools = form.get("tools", None if settings.get("tools") else [])
     options = {"add_generation_prompt": True, **({"tools": tools} if tools else {})}
     options |= settings.get("chat_template_kwargs") or {}
     options |= {"chat_template": form["chat_template"]} if "chat_template" in form else {}
 
-    lines = ["messages = []  # Add your system message: the training rows had their own."]
+    lines = ["messages = []  # Add your system message here, if the training rows had their own."]
     if system is not None:
         lines = [f"messages = {_literal(system)}"]
     lines.append('messages.append({"role": "user", "content": prompt})')

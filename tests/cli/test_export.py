@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from rlkit.policy.model_setup import keep_quantized_layers_trainable
 from rlkit.store.ledger import Ledger
-from tests.kit.commands import largest_difference, rlkit, write_recipe
+from tests.kit.commands import command, environment, largest_difference, rlkit, write_recipe
 from tests.kit.models import save_tiny, tokenizer, weights
 
 IDS = torch.arange(4, 40)[None]
@@ -119,6 +120,16 @@ def test_an_earlier_export_is_replaced_only_when_asked_and_then_whole(tmp_path, 
     assert largest_difference(folder, tmp_path / "chat" / "run") == 0
     assert rlkit(*second, "--overwrite") == 0 and not (folder / "chat_template.jinja").exists()
     assert largest_difference(folder, tmp_path / "bare" / "run") == 0
+
+
+def test_of_two_exports_at_once_one_works_and_the_other_is_refused(tmp_path):
+    for seed in (0, 1):
+        base = save_tiny(tmp_path / str(seed) / "base", seed=seed)
+        assert rlkit("train", write_recipe(tmp_path / str(seed), base, max_steps=1, eval_dataset_name=None)) == 0
+    runs, folder = [tmp_path / seed / "run" for seed in "01"], tmp_path / "model"
+    jobs = [subprocess.Popen(command("export", run, folder), env=environment()) for run in runs]
+    statuses = [job.wait() for job in jobs]
+    assert sorted(statuses) == [0, 2] and largest_difference(folder, runs[statuses.index(0)]) == 0
 
 
 def test_a_kill_at_any_point_leaves_one_whole_export_or_none_and_never_parts_of_two(tmp_path, monkeypatch):

@@ -172,6 +172,18 @@ def test_no_local_path_is_uploaded_or_exported(tmp_path, hub, from_python):
     assert json.loads((tmp_path / "run" / "adapter_config.json").read_text())["base_model_name_or_path"] == base
 
 
+def test_a_method_gets_its_credential_and_no_file_holds_it(tmp_path, tiny_llama, hub):
+    method = "def judged(rewards, judge_token):\n    assert judge_token == 'abc' + '123xyz'\n    return rewards\n"
+    own = {"advantage": "mine.py:judged", "advantage_kwargs": {"judge_token": "abc123xyz"}}
+    recipe = write_recipe(
+        tmp_path, tiny_llama, REWARDS + method, max_steps=1, push_to_hub=True, hub_token="hf_a", **own
+    )
+    assert rlkit("train", recipe) == rlkit("export", tmp_path / "run", tmp_path / "model") == 0
+    uploaded = [pair for commit in hub.commits for pair in commit.items()]
+    files = [*contents(tmp_path / "run"), *contents(tmp_path / "model"), *uploaded]
+    assert uploaded and [name for name, content in files if b"abc123xyz" in content] == []
+
+
 def test_an_upload_that_fails_says_where_the_model_is(tmp_path, hub):
     trainer, hub.refuses = make_trainer(tmp_path, tiny(), hub_token="hf_made_up"), True
     with pytest.raises(RunError, match=r"(?s)`push_to_hub` failed: .*403.*saved is in"):
