@@ -13,7 +13,7 @@ INSTALLED = ("site-packages", "dist-packages")
 
 def with_imports(files: Iterable[Path], root: Path) -> set[Path]:
     """These files, and all that they import directly or not. `root` is the folder of the user's code."""
-    path = [Path(folder).resolve() for folder in (*sys.path, root)]
+    path = [*(Path(folder).resolve() for folder in sys.path), root]
     found, waiting = set[Path](), list(files)
     while waiting:
         if (file := waiting.pop().resolve()) in found:
