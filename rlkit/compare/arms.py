@@ -1,7 +1,5 @@
 """Resolve and validate every arm of a sweep before any of them trains."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -10,19 +8,17 @@ from rlkit.common.errors import InputError, nearest
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.compare.pools import REWARD_KEYS
 from rlkit.compare.study import METRICS
-from rlkit.compare.sweep_file import Sweep, folder_name
-from rlkit.jobs.resume import check_sources, defaults_of, notes_on, standing
-from rlkit.jobs.run_start import check_output_dir
-from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
+from rlkit.compare.sweep_file import Sweep
+from rlkit.jobs.resume import defaults_of, notes_on
 from rlkit.recipe.inputs import Prepared, missing_packages, prepare
 from rlkit.recipe.key_sets import FREE_KEYS, LAYOUT_KEYS
 from rlkit.recipe.parts import PARTS, idle_keys
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.rollouts.reward_set import checker_among
-from rlkit.store.atomic import checkpoints_in
-from rlkit.store.corrections import in_words
+from rlkit.store.atomic import read_json
 from rlkit.store.fingerprints import fingerprint
-from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.store.run_folder import RunFolder
+from rlkit.store.sweep_folder import MANIFEST
 from rlkit.usercode.functions import name_of
 from rlkit.usercode.methods import Method
 
@@ -40,7 +36,7 @@ def prepare_arms(sweep: Sweep, processes: int = 1, to_train: bool = True) -> dic
 def prepare_arm(sweep: Sweep, name: str, tuned: Layer, processes: int, to_train: bool = True) -> Prepared:
     layers = [*sweep.shared, sweep.arms[name], tuned]
     try:
-        stored = _stored_defaults(sweep, name)
+        stored = stored_defaults(sweep, name)
         defaults = stored | _parts_left_off(sweep, name, layers)
         recipe = load_recipe(sweep.base, layers, processes, defaults)
         prepared = prepare(recipe)
@@ -54,13 +50,16 @@ def prepare_arm(sweep: Sweep, name: str, tuned: Layer, processes: int, to_train:
     return prepared
 
 
-def _stored_defaults(sweep: Sweep, name: str) -> dict[str, Any]:
+def stored_defaults(sweep: Sweep, name: str) -> dict[str, Any]:
     """In a sweep that an earlier rlkit began, new seeds and new arms read the data as the runs that are there."""
-    places = [f"{arm}/{runs}/run.json" for arm in (folder_name(name), "*") for runs in ("seed-*", "tuning/*/seed-*")]
+    own = sweep.arm_folders[name]
+    places = [f"{arm}/{runs}/run.json" for arm in (own, "*") for runs in ("seed-*", "tuning/*/seed-*")]
     for file in (file for place in places for file in sorted(sweep.output_dir.glob(place))):
         if defaults := defaults_of(RunFolder(file.parent)):
             return defaults
-    return {}
+    # Those runs may all have been done again since.
+    kept = read_json(sweep.output_dir / MANIFEST).get("old_defaults", {})
+    return kept.get(name) or next(iter(kept.values()), {})
 
 
 def _parts_left_off(sweep: Sweep, name: str, layers: list[Layer]) -> dict[str, Any]:
@@ -113,41 +112,6 @@ def _check_trainable(prepared: Prepared, metric: str | None) -> None:
         raise InputError("`metric: kl` needs `eval_kl`. Leave that key out.")
     if missing := missing_packages(prepared.recipe):
         raise InputError(" ".join(missing))
-
-
-def unfinished_runs(prepared: Prepared, paths: dict[int, Path], fix: str) -> list[int]:
-    """The seeds that are still to do. Raises if a run's folder holds something other than that run."""
-    recipe, data, sources = prepared.recipe, data_facts(prepared), source_facts(prepared.recipe)
-    unfinished, code = [], code_fingerprints(recipe)
-    for seed, path in paths.items():
-        own, folder = replace(recipe, settings=recipe.settings | {"seed": seed}), RunFolder(path)
-        found = standing(folder, own, data, fix)
-        if found.holds_run:
-            check_sources(folder, own, sources, fix)
-            last = last_code(folder.facts()) if found.finished or checkpoints_in(path) else {}
-            if edited := [file for file, now in code.items() if last.get(file, now) != now]:
-                raise InputError(
-                    f"{edited[0]} has been edited since {path} trained with it, and a sweep compares only runs of the "
-                    "same code. Undo the edit, or move the runs from before it away, or change the sweep's "
-                    "`output_dir`."
-                )
-        if not found.finished:
-            check_output_dir(own, folder)
-            unfinished.append(seed)
-    return unfinished
-
-
-def outdated_runs(prepared: Prepared, paths: Iterable[Path]) -> dict[Path, str]:
-    """The runs that an earlier rlkit trained in another way than this one would, each with what has changed."""
-    found = {}
-    for folder in map(RunFolder, paths):
-        record = folder.record()
-        if record.facts.get("status") == "finished" or checkpoints_in(folder.path):
-            if record.uncorrected:
-                found[folder.path] = in_words(record.uncorrected)
-            elif record.awaits_upgrade and record.changed_columns(data_facts(prepared)):
-                found[folder.path] = "rewards get other values from the data's further columns"
-    return found
 
 
 def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:

@@ -75,8 +75,8 @@ def about_tuning(study: Study) -> list[str]:
             )
     if stale := [arm.name for arm in study.arms if arm.is_untuned(study.metric)]:
         caveats.append(
-            f"The runs of {', '.join(stale)} are from an earlier start, and do not have the values that tuning chose. "
-            "Move their `seed-*` folders away, and run the sweep again."
+            f"The runs of {', '.join(stale)} are from an earlier start, and do not have the values, the data or "
+            "the code of the best tuning runs. Run the sweep again with `--overwrite`."
         )
     for key, values in study.searched.items():
         if tied := [arm.name for arm in study.arms if arm.is_tied(study.metric, key)]:

@@ -1,6 +1,7 @@
 """The report's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
+from matplotlib.patheffects import Normal
 
 from rlkit.common.terminal import excerpt
 from rlkit.compare.study import AXES, Arm, Study, Trial, title_of
@@ -31,7 +33,13 @@ PHASES = ("sample", "reward", "score", "update")
 COLOURS = ("#444444", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 VERDICT_COLOURS = {"better": "#009E73", "worse": "#D55E00", "same": "#0072B2", "unclear": "#666666"}
 FIGURES = ("differences", "tuning", *(f"curves_{axis}" for axis in AXES), "reward_against_kl", "cost")
-FORMATS = ("png", "svg")
+# Without a date, equal figures are equal files.
+FORMATS: dict[str, Any] = {"png": None, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
+FIGURE_FILES = (
+    *(f"{name}.{kind}" for name in FIGURES for kind in FORMATS),
+    *(f"curves_{axis}/{name.replace('/', '_')}.pdf" for axis in AXES for name in CURVES),
+)
+Panels = dict[str, Callable[[Axes], None]]  # by name, what draws each
 DPI = 130
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with dollar signs is text
@@ -41,19 +49,22 @@ STYLE: dict[Any, Any] = {
     "axes.titley": 1.0,  # or each drawing measures the axes again to place the title
     "font.size": 9,
     "text.hinting": "no_hinting",  # so that text is as wide in a PNG as in an SVG, and one layout fits both
+    # Text is drawn as outlines. Publishers refuse a PDF's default Type 3 fonts, and TrueType takes longer to embed
+    # than a panel takes to draw.
+    "path.effects": [Normal()],
     "svg.hashsalt": "rlkit",  # so that equal figures are equal files
 }
 
 
 def draw_figures(study: Study, summary: dict[str, Any], folder: Path) -> dict[str, Path]:
-    """Write the figures that have something to show, as PNG and SVG, and return the PNGs by name."""
+    """Write the figures that have something to show, and each of their panels alone. Returns the PNGs by name."""
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {}
+    paths, arms = {}, [arm.name for arm in study.arms]
+    panels = {f"curves_{axis}": _curves(study, axis) for axis in AXES} | {"tuning": _tuning(study)}
     with matplotlib.rc_context(STYLE):
         figures = {
             "differences": _differences(summary),
-            **{f"curves_{axis}": _curves(study, axis) for axis in AXES},
-            "tuning": _tuning(study),
+            **{name: _side_by_side(own, arms) for name, own in panels.items()},
             "reward_against_kl": _frontier(study) or _reward_against_kl(study),
             "cost": _cost(study),
         }
@@ -61,22 +72,48 @@ def draw_figures(study: Study, summary: dict[str, Any], folder: Path) -> dict[st
             if figure:
                 paths[name] = folder / f"{name}.png"
                 figure.set_dpi(DPI)
-                ConstrainedLayoutEngine().execute(figure)  # once for both files: it takes longer than drawing
+                ConstrainedLayoutEngine().execute(figure)  # once for all files: it takes longer than drawing
                 figure.set_layout_engine(None)
-                figure.savefig(paths[name], dpi=DPI)
-                figure.savefig(paths[name].with_suffix(".svg"), metadata={"Date": None})
+                for kind, metadata in FORMATS.items():
+                    figure.savefig(folder / f"{name}.{kind}", dpi=DPI, metadata=metadata)
+        for name, own in panels.items():
+            _write_alone(own, arms, folder / name)
     return paths
+
+
+def _side_by_side(panels: Panels, arms: Sequence[str]) -> Figure | None:
+    if not panels:
+        return None
+    rows = -(-len(panels) // 3)
+    figure = Figure((min(11, 5.5 * len(panels)), 0.5 + 2.6 * rows), layout="constrained")
+    for position, draw in enumerate(panels.values(), start=1):
+        draw(figure.add_subplot(rows, min(3, len(panels)), position))
+    _legend(figure, arms)
+    return figure
+
+
+def _write_alone(panels: Panels, arms: Sequence[str], folder: Path) -> None:
+    """With fixed margins, so that the panels line up in a paper, and so that none costs a layout."""
+    for name, draw in panels.items():
+        figure = Figure((4.5, 3))
+        above = 0.1 + 0.19 * _legend(figure, arms, "upper center")
+        figure.set_figheight(3 + above)
+        draw(figure.add_axes((0.17, 0.5 / (3 + above), 0.78, 2.2 / (3 + above))))
+        folder.mkdir(exist_ok=True)
+        figure.savefig(folder / f"{name.replace('/', '_')}.pdf", metadata=FORMATS["pdf"])
 
 
 def _look(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": ("-", "--", ":")[index // len(COLOURS) % 3]}
 
 
-def _legend(figure: Figure, arms: Sequence[str]) -> None:
-    names = [excerpt(name, 60) for name in arms]
+def _legend(figure: Figure, arms: Sequence[str], place: Any = "outside upper center") -> int:
+    """Returns the number of its rows."""
+    names = [excerpt(name, min(60, int(figure.get_figwidth() * 11))) for name in arms]
     columns = max(1, min(len(arms), int(figure.get_figwidth() * 11 // (max(map(len, names)) + 6))))
     lines = [Line2D([], [], **_look(index)) for index in range(len(arms))]
-    figure.legend(lines, names, loc="outside upper center", ncols=columns, frameon=False)
+    figure.legend(lines, names, loc=place, ncols=columns, frameon=False)
+    return -(-len(arms) // columns)
 
 
 def _differences(summary: dict[str, Any]) -> Figure | None:
@@ -122,25 +159,22 @@ def _over_seeds(arm: Arm, name: str, axis: str) -> tuple[np.ndarray, np.ndarray]
     return places[covered], values[:, covered]
 
 
-def _curves(study: Study, axis: str) -> Figure | None:
+def _curves(study: Study, axis: str) -> Panels:
     names = [name for name in CURVES if any(value for run in study.runs for _, value in run.curve(name, axis))]
-    if not names:
-        return None
-    rows = -(-len(names) // 3)
-    figure = Figure((11, 0.5 + 2.6 * rows), layout="constrained")
-    for position, name in enumerate(names, start=1):
-        axes = figure.add_subplot(rows, 3, position, title=CURVES[name], xlabel=AXES[axis])
-        axes.locator_params(nbins=4)
-        for index, arm in enumerate(study.arms):
-            if found := _over_seeds(arm, name, axis):
-                places, values = found
-                axes.plot(places, np.nanmean(values, axis=0), marker="." if len(places) < 8 else "", **_look(index))
-                band = np.nanmin(values, axis=0), np.nanmax(values, axis=0)
-                axes.fill_between(places, *band, color=_look(index)["color"], alpha=0.1, linewidth=0)
-            if name == "reward":
-                _mark_alarms(axes, arm, axis, _look(index)["color"])
-    _legend(figure, [arm.name for arm in study.arms])
-    return figure
+    return {name: partial(_draw_curve, study, name, axis) for name in names}
+
+
+def _draw_curve(study: Study, name: str, axis: str, axes: Axes) -> None:
+    axes.set(title=CURVES[name], xlabel=AXES[axis])
+    axes.locator_params(nbins=4)
+    for index, arm in enumerate(study.arms):
+        if found := _over_seeds(arm, name, axis):
+            places, values = found
+            axes.plot(places, np.nanmean(values, axis=0), marker="." if len(places) < 8 else "", **_look(index))
+            band = np.nanmin(values, axis=0), np.nanmax(values, axis=0)
+            axes.fill_between(places, *band, color=_look(index)["color"], alpha=0.1, linewidth=0)
+        if name == "reward":
+            _mark_alarms(axes, arm, axis, _look(index)["color"])
 
 
 def _mark_alarms(axes: Axes, arm: Arm, axis: str, colour: str) -> None:
@@ -162,27 +196,22 @@ def _along(arm: Arm, key: str, metric: str) -> list[Trial]:
     ]
 
 
-def _tuning(study: Study) -> Figure | None:
-    metric, rows = study.metric, -(-len(study.tune) // 3)
-    if not any(arm.best_trial(metric) for arm in study.arms):
-        return None
-    figure = Figure((min(11, 5.5 * len(study.tune)), 0.5 + 3 * rows), layout="constrained")
-    for position, (key, values) in enumerate(study.tune.items(), start=1):
-        axes = figure.add_subplot(
-            rows, min(3, len(study.tune)), position, xlabel=key, ylabel=excerpt(title_of(metric), 40)
-        )
-        values = sorted(values) if all(type(value) in (int, float) for value in values) else values
-        axes.set_xticks(range(len(values)), [excerpt(str(value), 20) for value in values])
-        for index, arm in enumerate(study.arms):
-            points = sorted(
-                (values.index(trial.values[key]), trial.score(metric)) for trial in _along(arm, key, metric)
-            )
-            if best := arm.best_trial(metric):
-                axes.plot(*zip(*points, strict=True), marker=".", **_look(index))
-                chosen = [point for point in points if point[0] == values.index(best.values[key])]
-                axes.plot(*zip(*chosen, strict=True), "o", fillstyle="none", markersize=10, **_look(index))
-    _legend(figure, [arm.name for arm in study.arms])
-    return figure
+def _tuning(study: Study) -> Panels:
+    is_tuned = any(arm.best_trial(study.metric) for arm in study.arms)
+    return {key: partial(_draw_tuning, study, key) for key in study.tune if is_tuned}
+
+
+def _draw_tuning(study: Study, key: str, axes: Axes) -> None:
+    metric, values = study.metric, study.tune[key]
+    axes.set(xlabel=key, ylabel=excerpt(title_of(metric), 40))
+    values = sorted(values) if all(type(value) in (int, float) for value in values) else values
+    axes.set_xticks(range(len(values)), [excerpt(str(value), 20) for value in values])
+    for index, arm in enumerate(study.arms):
+        points = sorted((values.index(trial.values[key]), trial.score(metric)) for trial in _along(arm, key, metric))
+        if best := arm.best_trial(metric):
+            axes.plot(*zip(*points, strict=True), marker=".", **_look(index))
+            chosen = [point for point in points if point[0] == values.index(best.values[key])]
+            axes.plot(*zip(*chosen, strict=True), "o", fillstyle="none", markersize=10, **_look(index))
 
 
 def _frontier(study: Study) -> Figure | None:

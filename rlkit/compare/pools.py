@@ -22,24 +22,37 @@ WORDING_KEYS = ("prompt_template", "system_prompt", "use_chat_template", "datase
 
 def why_apart(one: Record, other: Record) -> str | None:
     """Why two runs with the same settings are not seeds of one arm. What a run did not record counts as equal."""
+    if reason := why_trained_apart(one, other):
+        return reason
+    if _differing(one.facts, other.facts, "held_out_fingerprint"):
+        return "their held-out prompts or answers differ"
+    return _other_column(one, other, "held_out") or _other_column(one, other, "spare")
+
+
+def why_trained_apart(one: Record, other: Record) -> str | None:
+    """The same, whatever they were scored on."""
     if corrected := set(one.uncorrected) ^ set(other.uncorrected):
         return f"only one is from before this correction: {in_words(sorted(corrected))}"
     if one.uncorrected and one.corrected_after != other.corrected_after:
         return f"they took different numbers of steps before this correction: {in_words(one.uncorrected)}"
-    for key, data in (("data_fingerprint", "training"), ("held_out_fingerprint", "held-out")):
-        if _differing(one.facts, other.facts, key):
-            return f"their {data} prompts or answers differ"
-    columns = [run.facts.get("column_fingerprints", {}) for run in (one, other)]
-    for rows in _differing(columns[0], columns[1]):
-        if edited := _differing(columns[0][rows], columns[1][rows]):
-            return f"their data differs in the column `{edited[0]}`"
-    if edited := _differing(_code_versions(one.facts), _code_versions(other.facts)):
+    if _differing(one.facts, other.facts, "data_fingerprint"):
+        return "their training prompts or answers differ"
+    if reason := _other_column(one, other, "train"):
+        return reason
+    if edited := _differing(code_versions(one.facts), code_versions(other.facts)):
         return f"{edited[0]} was not the same"
+    if lengths := _differing(one.settings, other.settings, "max_steps", "num_train_epochs"):
+        return f"their `{lengths[0]}` differs"  # as while a sweep's runs are being extended
     if one.facts.get("trained_start") != other.facts.get("trained_start"):
         return "one went on from the weights of its trainer's earlier `train()`"
     models = [{key: run.facts.get("source_fingerprints", {}).get(key) for key in MODEL_KEYS} for run in (one, other)]
     known = [{key: digests for key, digests in own.items() if digests and all(digests)} for own in models]
     return next((f"the files of their `{key}` differ" for key in _differing(known[0], known[1])), None)
+
+
+def _other_column(one: Record, other: Record, rows: str) -> str | None:
+    columns = [run.facts.get("column_fingerprints", {}).get(rows, {}) for run in (one, other)]
+    return next((f"their data differs in the column `{name}`" for name in _differing(columns[0], columns[1])), None)
 
 
 def why_incomparable(one: Record, other: Record, metric: str) -> str | None:
@@ -63,11 +76,11 @@ def _differing(one: dict[str, Any], other: dict[str, Any], *keys: str) -> list[s
     return [key for key in keys or one if one.get(key) and other.get(key) and one[key] != other[key]]
 
 
-def _code_versions(facts: dict[str, Any]) -> dict[str, list[str]]:
-    """Each file's fingerprints, in the order that the run had them."""
-    versions = {file: [first] for file, first in facts.get("code_fingerprints", {}).items()}
+def code_versions(facts: dict[str, Any]) -> dict[str, list[tuple[int, str]]]:
+    """Each file's fingerprints in the order that the run had them, with the first step of each."""
+    versions = {file: [(1, first)] for file, first in facts.get("code_fingerprints", {}).items()}
     for change in facts.get("code_changes", []):
-        versions.setdefault(change["file"], []).append(change["fingerprint"])
+        versions.setdefault(change["file"], []).append((change["step"], change["fingerprint"]))
     return versions
 
 

@@ -2,7 +2,8 @@
 
 import base64
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from rlkit.common.errors import counted
 from rlkit.common.terminal import note, say, show_table
-from rlkit.compare.figures import FIGURES, FORMATS, draw_figures
+from rlkit.compare.figures import CURVES, FIGURE_FILES, draw_figures
 from rlkit.compare.study import AXES, Run, Study, differing_keys, title_of
 from rlkit.compare.summary import INCOMPARABLE, summarise
-from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables, write_csv
+from rlkit.compare.table_files import as_latex, as_markdown, write_csv
+from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables
 from rlkit.store.atomic import write_json, write_text
 from rlkit.store.ledger import Ledger
 
 EXAMPLES_SHOWN = NAMED_ARMS = 4
 DATA_KEYS = ("dataset_name", "dataset_config", "task", "environment", "eval_dataset_name")
-REPORT_FILES = (
-    "report.html",
-    "summary.json",
-    "summary.csv",
-    "samples.csv",
-    *(f"figures/{name}.{kind}" for name in FIGURES for kind in FORMATS),
-)
+MAIN_FILES = ("report.html", "summary.json", "summary.csv", "summary.md", "summary.tex", "samples.csv")
+REPORT_FILES = (*MAIN_FILES, *(f"figures/{name}" for name in (*FIGURE_FILES, "curves.csv")))
 _TEMPLATES = Environment(loader=PackageLoader("rlkit.compare", "."), autoescape=True, undefined=StrictUndefined)
 
 
@@ -35,11 +32,15 @@ def write_report(study: Study, folder: Path) -> None:
     tables, examples = summary_tables(summary), _examples(study)
     lead, unfinished = _lead(study, summary), _unfinished(study)
     ledger = Ledger(folder)
-    ledger.require_free(REPORT_FILES, "or pass another `--output`")
+    for names in (MAIN_FILES, REPORT_FILES):  # a refusal lists only a few, and figures would crowd out the others
+        ledger.require_free(names, "or pass another `--output`")
     with ledger.drafting(f"report-{os.urandom(4).hex()}", replaces=["figures/*"]) as draft:
         figures = draw_figures(study, summary, draft / "figures")
         write_json(draft / "summary.json", summary)
         write_csv(draft / "summary.csv", CSV_COLUMNS, [[arm[key] for key in CSV_COLUMNS] for arm in summary["arms"]])
+        write_text(draft / "summary.md", as_markdown(tables[0]))
+        write_text(draft / "summary.tex", as_latex(tables[0]))
+        write_csv(draft / "figures" / "curves.csv", ["arm", "seed", *AXES, "metric", "value"], _points(study))
         answers = [
             [item["prompt"], model, answer["completion"], answer["reward"]]
             for item in examples
@@ -94,8 +95,19 @@ def _lead(study: Study, summary: dict[str, Any]) -> str:
         if arms:
             clauses.append(f"{names} {'is' if len(arms) == 1 else 'are'} {said}")
     is_tuned = all(arm.best_trial(study.metric) and not arm.is_untuned(study.metric) for arm in study.arms)
-    tuned = ", with every arm tuned" if is_tuned and study.searched else ""
+    tuned = f", with {' and '.join(study.searched)} tuned for each arm" if is_tuned and study.searched else ""
     return f"Against {baseline['name']} on held-out {metric}{tuned}: {'; '.join(clauses)}."
+
+
+def _points(study: Study) -> Iterator[list[Any]]:
+    """Each seed's points of the curves that are drawn, and of each reward's, in training and held out."""
+    for arm in study.arms:
+        for seed, run in arm.runs.items():
+            places = {axis: {0: 0} | dict(run.curve(axis, "step")) for axis in AXES}
+            logged = (name for record in run.metrics for name in record if re.fullmatch("rewards/.*/mean", name))
+            for name in dict.fromkeys([*CURVES, *logged, *(f"eval_{metric}" for metric in run.held_out_metrics)]):
+                for step, value in run.curve(name, "step"):
+                    yield [arm.name, seed, *(places[axis].get(step) for axis in AXES), name, value]
 
 
 def _about(study: Study) -> dict[str, str]:

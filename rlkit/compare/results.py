@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlkit.common.errors import InputError
-from rlkit.compare.study import METRICS, Run, read_study
+from rlkit.compare.study import read_study
 from rlkit.compare.summary import summarise
 from rlkit.jobs.run_result import RunResult
 from rlkit.store.atomic import read_json
@@ -35,7 +35,7 @@ class SweepResult(os.PathLike):
             (arm.name, seed, int(step), metric, value)
             for arm in self._study.arms
             for seed, run in arm.runs.items()
-            for metric in _metrics_of(run)
+            for metric in run.held_out_metrics
             for step, value in run.curve(f"eval_{metric}", "step")
         ]
         return pd.DataFrame(rows, columns=["arm", "seed", "step", "metric", "value"])
@@ -45,11 +45,6 @@ class SweepResult(os.PathLike):
 
     def __repr__(self) -> str:
         return f"<rlkit sweep in {self.path}: {', '.join(arm.name for arm in self._study.arms)}>"
-
-
-def _metrics_of(run: Run) -> list[str]:
-    rewards = [name for side in ("before", "after") for name in run.evaluation.get(side, {}).get("rewards", {})]
-    return list(dict.fromkeys([*METRICS, *rewards]))
 
 
 def load(folder: str | os.PathLike) -> RunResult | SweepResult:

@@ -1,6 +1,7 @@
 """Carry out a sweep's runs, each in its own process, a few at a time."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -22,6 +23,8 @@ from rlkit.store.ledger import Ledger
 from rlkit.store.run_folder import RunFolder
 
 POLL_SECONDS = 0.1
+# A person or the system sends these, so they say nothing about a run's settings. A crash ends with another.
+KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -46,20 +49,29 @@ def _start(job: SweepJob, variables: dict[str, str], accelerate_config: str | No
     return launch(words, variables | job.secrets | {IN_SWEEP: "1"}, log, accelerate_config)
 
 
-def _settle(job: SweepJob, status: int) -> str:
+def _signal_under_launcher(output: str, error: str) -> int:
+    """The signal that ended a run, or 0. `accelerate launch` exits with 1 whatever happened, and only prints it."""
+    found = re.search(r"(?:failed \(exitcode: -|CalledProcessError: .* died with <Signals\.\w+: )(\d+)", output)
+    if not found and error.startswith("Another process of this job has died"):
+        found = re.search(r"exitcode +: -(9) ", output)  # torchrun saw the one that lost its peer end first
+    return int(found[1]) if found else 0
+
+
+def _settle(job: SweepJob, status: int, output: str) -> str:
     """Record a run that died without saying so itself, and return a line on how it ended."""
     folder = RunFolder(job.folder)
     facts = folder.facts()
     if facts.get("status") == "finished":
         return "finished" if status == 0 else f"could not be extended; see {job.log}"
+    number = -status if status < 0 else _signal_under_launcher(output, facts.get("error") or "")
+    if number in KILLS:
+        folder.update(status="interrupted", error=f"killed by signal {number}")
+        return "was killed, perhaps for lack of memory" if number == signal.SIGKILL else "was killed"
     if facts.get("status") == "interrupted":
         return "was interrupted"
-    if status == -signal.SIGKILL:  # by a person or the system, which says nothing about the run's settings
-        folder.update(status="interrupted", error="killed by signal 9")
-        return "was killed, perhaps for lack of memory"
     if facts.get("status") != "failed" or "versions" not in facts:
-        last = job.log.read_text(errors="replace").strip().rpartition("\n")[2]
-        folder.update(status="failed", error=f"killed by signal {-status}" if status < 0 else last)
+        last = output.strip().rpartition("\n")[2]
+        folder.update(status="failed", error=f"crashed with signal {number}" if number else last)
     return f"failed: {excerpt(folder.facts()['error'], 200)} (see {job.log})"
 
 
@@ -71,6 +83,7 @@ class Scheduler:
         self.running: dict[int, tuple[SweepJob, subprocess.Popen | Forked]] = {}
         self.total, self.ended, self.signal = 0, 0, 0
         self._started: dict[int, float] = {}
+        self._logged: dict[int, int] = {}  # the bytes that earlier starts left in a run's log
         self._seconds: list[float] = []  # that each run took
 
     def run(self, jobs: Sequence[SweepJob], later: int = 0) -> int:
@@ -113,6 +126,7 @@ class Scheduler:
                 if RunFolder(job.folder).is_busy():  # a run of an earlier start is still saving
                     self.waiting.append(job)
                 else:
+                    self._logged[slot] = job.log.stat().st_size if job.log.exists() else 0
                     self.running[slot] = job, _start(job, variables, self.accelerate_config)
                     self._started[slot] = time.monotonic()
 
@@ -126,7 +140,8 @@ class Scheduler:
             elif not (status and self.signal):
                 self.ended += 1
                 self._seconds.append(time.monotonic() - self._started[slot])
-                say(f"[{self.ended}/{self.total}] {job.label} {_settle(job, status)}{self._time_left()}")
+                output = job.log.read_bytes()[self._logged[slot] :].decode(errors="replace") if status else ""
+                say(f"[{self.ended}/{self.total}] {job.label} {_settle(job, status, output)}{self._time_left()}")
 
     def _time_left(self) -> str:
         rounds = (self.total - self.ended) / len(self.slots)

@@ -1,6 +1,7 @@
 """Runs as they are on the disk, finished or not, grouped into arms."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,11 +11,11 @@ from typing import Any
 
 from rlkit.common.errors import InputError
 from rlkit.common.statistics import Design
-from rlkit.compare.pools import why_apart
+from rlkit.compare.pools import why_apart, why_trained_apart
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.record import Record
 from rlkit.store.run_folder import RunFolder
-from rlkit.store.sweep_folder import MANIFEST, read_manifest, run_path, trial_folder
+from rlkit.store.sweep_folder import MANIFEST, has_begun, read_manifest, run_path, trial_folder
 
 AXES = {"step": "optimizer steps", "sampled_tokens": "sampled tokens", "seconds": "seconds"}
 # The scores that are no reward function's, each with its name in the logs.
@@ -26,6 +27,8 @@ METRICS = {
 }
 LOWER_IS_BETTER = ("kl", "length")
 LEFT_OUT = "left out"
+# The words of each `NonFiniteError`. They are all that a run of any release records of one.
+_DIVERGENCE = re.compile(r"is not finite\.|loss is -?(nan|inf) in step")
 # Runs that differ only in these are seeds of one arm.
 _INCIDENTAL = ("seed", "output_dir", "run_name", "max_concurrent_calls")
 
@@ -51,9 +54,18 @@ class Run(Record):
     def has_ended(self) -> bool:
         return self.status in ("finished", "failed", LEFT_OUT)
 
+    @property
+    def has_diverged(self) -> bool:
+        return self.status == "failed" and bool(_DIVERGENCE.search(self.facts.get("error") or ""))
+
     def score(self, metric: str) -> float | None:
         """The final held-out score."""
         return score_in(self.evaluation.get("after", {}), metric) if self.status == "finished" else None
+
+    @property
+    def held_out_metrics(self) -> list[str]:
+        rewards = [name for side in ("before", "after") for name in self.evaluation.get(side, {}).get("rewards", {})]
+        return list(dict.fromkeys([*METRICS, *rewards]))
 
     def by_prompt(self, metric: str) -> list[float | None] | None:
         """The final held-out score of each prompt, if the run recorded those."""
@@ -96,8 +108,13 @@ class Trial:
     values: dict[str, Any]
     runs: list[Run]
 
+    @property
+    def is_decided(self) -> bool:
+        """Only a divergence counts against a setting. A full disk or a crash says nothing of how good it is."""
+        return any(run.has_diverged for run in self.runs) or all(run.status == "finished" for run in self.runs)
+
     def score(self, metric: str) -> float | None:
-        """None unless every seed has one, since a setting that fails on some seeds must not win on the others."""
+        """None unless every seed has one, since a setting that diverges on some seeds must not win on the others."""
         scores = [score for run in self.runs if (score := run.score(metric)) is not None]
         return fmean(scores) if len(scores) == len(self.runs) else None
 
@@ -110,8 +127,8 @@ class Arm:
     trials: list[Trial] = field(default_factory=list)
 
     def best_trial(self, metric: str) -> Trial | None:
-        """None until all have ended. Of equal ones it is the first."""
-        if not all(run.has_ended for trial in self.trials for run in trial.runs):
+        """None until all are decided. Of equal ones it is the first."""
+        if not all(trial.is_decided for trial in self.trials):
             return None
         sign = -1 if metric in LOWER_IS_BETTER else 1
         scored = [(sign * score, trial) for trial in self.trials if (score := trial.score(metric)) is not None]
@@ -124,11 +141,12 @@ class Arm:
         return any(t.score(metric) == best.score(metric) and t.values[key] != best.values[key] for t in self.trials)
 
     def is_untuned(self, metric: str) -> bool:
-        """Whether tuning has chosen other values than its final runs have."""
+        """Whether tuning has chosen other values than its final runs have, or had other data or code."""
         if (best := self.best_trial(metric)) is None:
             return False
-        chosen, final = best.runs[0].settings, [run.settings for run in self.runs.values() if run.settings]
-        return any(own.get(key) != chosen.get(key) for own in final for key in best.values)
+        chosen, final = best.runs[0], [run for run in self.runs.values() if run.settings]
+        differs = any(run.settings.get(key) != chosen.settings.get(key) for run in final for key in best.values)
+        return differs or any(why_trained_apart(chosen, run) for run in final)
 
     def tuned(self, metric: str) -> dict[str, Any]:
         """The values that its final runs have, or will have."""
@@ -184,12 +202,12 @@ def read_study(folders: Sequence[Path]) -> Study:
 
 def _read_arm(sweep: Path, manifest: dict[str, Any], arm: dict[str, Any]) -> Arm:
     """An added seed belongs to the arms that have begun it."""
-    added = [seed for seed in manifest["added_seeds"] if run_path(sweep, arm["folder"], seed).is_dir()]
-    runs = {seed: Run.read(run_path(sweep, arm["folder"], seed)) for seed in (*manifest["seeds"], *added)}
+    added = [seed for seed in manifest["added_seeds"] if has_begun(run_path(sweep / arm["folder"], seed))]
+    runs = {seed: Run.read(run_path(sweep / arm["folder"], seed)) for seed in (*manifest["seeds"], *added)}
     trials = []
     for trial in manifest["trials"]:
         paths = (
-            run_path(sweep, trial_folder(arm["folder"], trial["folder"]), seed) for seed in manifest["tuning_seeds"]
+            run_path(sweep / trial_folder(arm["folder"], trial["folder"]), seed) for seed in manifest["tuning_seeds"]
         )
         trials.append(Trial(trial["name"], trial["values"], [*map(Run.read, paths)]))
     return Arm(arm["name"], arm["settings"], _of_one_kind(runs), trials)

@@ -1,9 +1,8 @@
 """Read a sweep file into its arms and seeds."""
 
-import hashlib
 import math
-import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from rlkit.common.secrets import conceal, without_secrets
 from rlkit.common.statistics import MOST_SEEDS
 from rlkit.common.yaml_file import Entry, Layer, layer_of, read_mapping
 from rlkit.recipe.bundled import locate
+from rlkit.store.sweep_folder import folder_names, trial_folder
 
 KEYS = "base output_dir seeds set grid arms metric baseline tune tuning_seeds max_seeds margin".split()
 FIRST_TUNING_SEED = 1001
@@ -46,12 +46,18 @@ class Sweep:
         most = len(self.seeds) + len(self.added_seeds)
         return [*range(len(self.seeds), most, len(self.seeds)), most]
 
+    @cached_property
+    def arm_folders(self) -> dict[str, str]:
+        return folder_names(self.arms, {path.name for path in self.output_dir.glob("*")})
 
-def folder_name(arm: str) -> str:
-    """The arm's name if that is a safe name for a folder, and else a safe one that no other arm gets."""
-    safe = re.sub(r"[^a-z0-9_=,.+-]", "_", arm.lower()).lstrip(".-")[:100]
-    reserved = safe == "figures" or safe.endswith((".json", ".csv", ".html"))
-    return arm if safe == arm and not reserved else f"{safe}-{hashlib.sha256(arm.encode()).hexdigest()[:6]}"
+    @cached_property
+    def trial_folders(self) -> dict[str, str]:
+        return folder_names(self.trials, {path.name for path in self.output_dir.glob(trial_folder("*", "*"))})
+
+    def folder(self, arm: str, trial: str | None = None) -> Path:
+        """The one that holds the seeds of an arm, or of one of its trials."""
+        own = self.arm_folders[arm]
+        return self.output_dir / (own if trial is None else trial_folder(own, self.trial_folders[trial]))
 
 
 def read_sweep(source: str | dict[str, Any], overrides: Layer) -> Sweep:

@@ -1,15 +1,10 @@
-"""A summary as tables of text, for the terminal and the report alike, and as CSV."""
+"""A summary as tables of text, for the terminal and the report alike."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rlkit.common.statistics import MOST_SEEDS
 from rlkit.compare.study import title_of
-from rlkit.store.atomic import to_json, write_text
 
 CSV_COLUMNS = """name settings n mean low high difference difference_low difference_high verdict seeds_needed steps
     sampled_tokens tuned start kl with_prompts_low with_prompts_high""".split()
@@ -124,16 +119,3 @@ def summary_tables(summary: dict[str, Any]) -> list[TextTable]:
         ]
         tables.append(_table(f"At equal held-out KL, against {arms[0]['name']}", cells))
     return tables
-
-
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def cell(value: Any) -> Any:
-        value = to_json(value) if isinstance(value, dict | list) else value
-        risky = isinstance(value, str) and (value.lstrip().startswith(tuple("=+-@")) or value.startswith(("\t", "\r")))
-        return f"'{value}" if risky else value
-
-    text = io.StringIO()
-    csv.writer(text).writerows([header, *([cell(value) for value in row] for row in rows)])
-    write_text(path, text.getvalue())

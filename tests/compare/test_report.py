@@ -197,6 +197,16 @@ def test_only_scores_that_measure_the_same_thing_get_a_verdict(tmp_path, facts, 
     assert {part["arms"][1]["verdict"] for part in (summary, summary["equal_steps"])} == {verdict}
 
 
+def test_runs_whose_code_was_edited_at_different_steps_or_never_are_of_three_kinds(tmp_path):
+    for seed, step in enumerate([None, 2, 3, 3]):
+        write_run(tmp_path / str(seed), 0.5, seed=seed)
+        changes = [{"step": step, "file": "mine.py", "fingerprint": "b"}] if step else []
+        RunFolder(tmp_path / str(seed)).update(
+            code_fingerprints={"mine.py": "a" if step else "b"}, code_changes=changes
+        )
+    assert [list(arm.runs) for arm in read_study([tmp_path]).arms] == [[0], [1], [2, 3]]
+
+
 def test_a_grid_over_the_reward_has_no_main_effect_on_the_reward(tmp_path, capsys):
     grid = {"reward_weights": [[1], [2]], "beta": [0, 1]}
     cells = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
@@ -266,13 +276,15 @@ def test_an_effect_whose_sign_depends_on_another_key_and_untuned_switches_get_ca
     assert summarise(read_study([tmp_path]))["caveats"] == [reversal]
 
 
-def test_a_best_value_at_the_edge_is_flagged_unless_it_ties_and_a_setting_that_failed_cannot_win(tmp_path):
+def test_a_best_value_at_the_edge_is_flagged_unless_it_ties_and_a_setting_that_diverged_cannot_win(tmp_path):
     trials = [{"name": str(beta), "folder": str(beta), "values": {"beta": beta}} for beta in (0.01, 0.1, 1)]
     for arm, scores in {"a": [0.1, 0.5, 0.9], "b": [0.1, 0.5, 0.9], "c": [0.5, 0.5, 0.1]}.items():
         for trial, score in zip(trials, scores, strict=True):
             for seed in (8, 9):
                 status = "failed" if (arm, score, seed) == ("b", 0.9, 9) else "finished"
                 write_run(tmp_path / arm / "tuning" / trial["folder"] / f"seed-{seed}", score, status=status)
+    failed = RunFolder(tmp_path / "b" / "tuning" / "1" / "seed-9")
+    failed.update(error="The policy's loss is nan in step 3.")
     arms = [{"name": name, "folder": name, "settings": {}} for name in "abc"]
     design = {"tune": {"beta": [0.01, 0.1, 1]}, "tuning_seeds": [8, 9], "trials": trials, "arms": arms}
     write_json(tmp_path / "sweep.json", {"format_version": 1, "seeds": [1], "metric": None, "grid": {}} | design)
@@ -282,6 +294,8 @@ def test_a_best_value_at_the_edge_is_flagged_unless_it_ties_and_a_setting_that_f
         "For c, tuning found several values of `beta`",
         "For a, the best `beta` was 1, the highest th",
     ]
+    failed.update(error="No space left on device")  # which says nothing against the setting
+    assert summarise(read_study([tmp_path]))["arms"][1]["tuned"] == {}
 
 
 def along_one_curve(folder, paces, curve):

@@ -12,10 +12,11 @@ import yaml
 from rlkit.common.errors import InputError
 from rlkit.compare.arms import concerns, prepare_arms
 from rlkit.compare.gradients import compare_gradients
-from rlkit.compare.sweep_file import folder_name, read_sweep
+from rlkit.compare.sweep_file import read_sweep
 from rlkit.recipe.bundled import bundled
 from rlkit.recipe.handover import hand_over
 from rlkit.recipe.recipe import load_recipe
+from rlkit.store.sweep_folder import folder_names
 from tests.kit.commands import REWARDS, ROOT, command, environment, lines, rlkit, warm_python, write_recipe
 
 
@@ -142,11 +143,28 @@ def test_keys_for_all_arms_may_be_meant_for_the_one_with_an_adapter_or_a_critic(
     assert found == [(False, None), (2, None), (False, 0.3)]
 
 
-def test_names_that_differ_get_folders_that_differ():
-    names = ["a b", "a_b", "A_b", "..", "a/b", "sweep.json", "-x"]
-    folders = [folder_name(name) for name in names]
-    assert len({folder.lower() for folder in folders}) == len(names)
-    assert all(Path(folder).name == folder != ".." for folder in folders) and "sweep.json" not in folders
+def test_names_that_differ_get_folders_that_differ_on_any_file_system():
+    names = ["GRPO", "grpo", "a b", "a_b", "A_b", "..", "a/b", "sweep.json", "Figures", "summary.tex", "-x"]
+    names += ["\N{KELVIN SIGN}", "k"]
+    folders = folder_names(names, set())
+    assert (folders["GRPO"], folders["a_b"], folders["k"]) == ("GRPO", "a_b", "k")
+    lower = {folder.lower() for folder in folders.values()}
+    assert len(lower) == len(names) and not lower & {"..", "sweep.json", "figures", "summary.tex"}
+    assert all(Path(folder).name == folder for folder in lower)
+    # Whatever is added, dropped or reordered later, a name keeps its folder, and no other name gets it.
+    assert folder_names(reversed(names), {*folders.values()}) == folders
+    assert folder_names(["grpo"], {"GRPO"})["grpo"].lower() != "grpo"
+
+
+def test_an_arms_folder_has_its_name_unless_a_released_version_gave_it_another(tmp_path, tiny_llama, capsys):
+    path = write_sweep(tmp_path, tiny_llama, arms={"GRPO": {}}, seeds=1, set={"max_steps": 1})
+    assert rlkit("sweep", path) == 0
+    (old := tmp_path / "old" / "grpo-892f45").mkdir(parents=True)
+    (tmp_path / "sweep" / "GRPO" / "seed-1").rename(old / "seed-1")
+    capsys.readouterr()
+    assert rlkit("sweep", path, "--seeds", 2, "--output_dir", old.parent) == 0
+    assert "1 runs to do" in capsys.readouterr().out
+    assert [run.parent.name for run in old.parent.glob("*/seed-?")] == ["grpo-892f45"] * 2
 
 
 def test_gradients_show_the_length_effect_and_what_a_checkpoint_adds(tmp_path, tiny_llama, capsys):

@@ -68,7 +68,8 @@ def test_arms_that_differ_in_their_step_size_alone_differ_untuned_and_are_the_sa
     assert not prompts(trials[0]) & prompts(folder / "small" / "seed-1")
     assert [*json.loads((trials[0] / "eval.json").read_text())] == ["after"]
     page = (folder / "report.html").read_text()
-    assert "with every arm tuned: large is the same to within 0.02" in page and "4 runs for each arm" in page
+    assert "with learning_rate tuned for each arm: large is the same to within 0.02" in page
+    assert "4 runs for each arm" in page and (folder / "figures" / "tuning" / "learning_rate.pdf").exists()
     assert (folder / "figures" / "tuning.svg").read_text().startswith("<?xml")
 
 
@@ -104,8 +105,8 @@ def test_seeds_go_only_to_arms_whose_verdict_is_open_and_a_crash_stops_no_other(
 
 
 def test_added_seeds_follow_a_longer_run_and_a_changed_design_is_told(tmp_path, tiny_llama):
-    design = {"arms": {"a": {}, "b": {"run_name": "b"}}, "seeds": 2, "max_seeds": 3, "set": {"eval_strategy": "no"}}
-    path = write_sweep(tmp_path, tiny_llama, **design)
+    design = {"arms": {"a": {}, "b": {"run_name": "b"}}, "seeds": 2, "max_seeds": 3}
+    path = write_sweep(tmp_path, tiny_llama, set={"eval_strategy": "no", "lr_scheduler_type": "constant"}, **design)
     assert rlkit("sweep", path, "--max_steps", 1) == 0
     assert rlkit("sweep", path, "--max_steps", 2, "--margin", 0.1) == 0  # at which two seeds would do
     summary = summary_of(tmp_path)
