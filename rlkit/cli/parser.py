@@ -36,8 +36,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     check.add_argument("--num_processes", type=positive, default=1, metavar="N", help="check the batch for N processes")
 
-    score = command("eval", "Score a run, a checkpoint or a base model on held-out prompts.")
-    score.add_argument("target", metavar="TARGET", help="a run's folder, a checkpoint, a recipe or a model's name")
+    score = command("eval", "Score a model on held-out prompts, or two of them and their paired difference.")
+    score.add_argument("targets", metavar="TARGET", nargs="+", help="a run, a checkpoint, a recipe or a model's name")
     score.add_argument("--k", type=positive, default=4, help="samples per prompt, for mean@k and pass@k (default 4)")
     score.add_argument("--output", metavar="FOLDER", help="where the scores and answers go (default: evaluations/)")
     score.add_argument("--json", action="store_true", help="print the scores as JSON")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
-from statistics import fmean, stdev
+from statistics import fmean, pstdev, stdev
 
 import numpy as np
 from scipy import stats
@@ -152,6 +152,19 @@ def share(values: Sequence[float]) -> Estimate:
     centre = (mean + z * z / (2 * n)) / (1 + z * z / n)
     half = z * math.sqrt(mean * (1 - mean) / n + z * z / (4 * n * n)) / (1 + z * z / n)
     return Estimate(n, mean, max(0.0, centre - half), min(1.0, centre + half))
+
+
+def difference_of_shares(differences: Sequence[float]) -> Estimate:
+    """The mean of paired differences between scores from 0 to 1, one for each prompt.
+
+    Bonett and Price's interval: it adds a prompt that each side wins, so two sides that always agree still get a width.
+    """
+    if not differences:
+        return Estimate(0)
+    widened = [*differences, 1.0, -1.0]
+    centre = fmean(widened)
+    half = float(stats.norm.ppf(1 - ALPHA / 2)) * pstdev(widened) / math.sqrt(len(widened))
+    return Estimate(len(differences), fmean(differences), max(-1.0, centre - half), min(1.0, centre + half))
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

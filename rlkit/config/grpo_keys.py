@@ -215,6 +215,14 @@ class GRPOKeys(trl.GRPOConfig):
         Is.FIXED | Is.FREE_ON_RESUME,
     )
 
+    save_minutes: float | None = described(
+        10.0,
+        "Write a checkpoint when this long has passed since the last, and delete it when the next is whole. Null, or "
+        "`save_strategy: no`, turns that off.",
+        Is.POSITIVE | Is.FREE_ON_RESUME,
+        topic="Watching a run",
+    )
+
     loss_type: str | None = described(
         None,
         "TRL's name for a pair of `loss_aggregation` and `surrogate`.",

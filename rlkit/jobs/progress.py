@@ -8,15 +8,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import console, note, say
+from rlkit.store.run_folder import RunFolder
 
 SHOWN = {"reward": "reward {:.3f}", "kl": "KL {:.4f}", "frac_reward_zero_std": "flat groups {:.0%}"}
+HELD_OUT = {"eval_accuracy": "held out {:.1%} (step {})", "eval_reward": "held out {:.3f} (step {})"}
 ROLLOUTS_WITHOUT_SIGNAL = 3
 
 
 class ProgressBar(TrainerCallback):
-    """A live bar in a terminal, and about twenty lines in a log."""
+    """A live bar in a terminal. A log gets about twenty lines, and one for each evaluation."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self._held_out = folder, ""
         self._values: dict[str, float] = {}
         self._next_line = 0
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
@@ -26,23 +29,33 @@ class ProgressBar(TrainerCallback):
         self._first_step, self._start = state.global_step, time.monotonic()
         self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
         self._bar.start()
+        before = {f"eval_{name}": score for name, score in self._folder.evaluation().get("before", {}).items()}
+        for record in ({"step": 0, **before}, *self._folder.log("metrics")):
+            self._held_out = _held_out(record, record["step"]) or self._held_out
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
-        if "loss" not in logs:
+        step, total = state.global_step, state.max_steps
+        self._held_out = (scored := _held_out(logs, step)) or self._held_out
+        if not ("loss" in logs or scored) or step == self._first_step:
             return
         self._values |= {name: logs[name] for name in SHOWN if logs.get(name) is not None}
-        step, total = state.global_step, state.max_steps
         left = (time.monotonic() - self._start) / (step - self._first_step) * (total - step)
         shown = [form.format(self._values[name]) for name, form in SHOWN.items() if name in self._values]
-        text = "  ".join([*shown, f"{timedelta(seconds=round(left))} left"])
+        text = "  ".join(filter(None, [*shown, self._held_out, f"{timedelta(seconds=round(left))} left"]))
         self._bar.update(self._task, completed=step, description=text)
-        if self._bar.disable and (step == total or step >= self._next_line):
+        if self._bar.disable and (scored or step == total or step >= self._next_line):
             self._next_line = step + total // 20
             say(f"step {step}/{total}  {text}")
 
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+def _held_out(logs: dict[str, Any], step: int) -> str:
+    """The held-out score in these logs, in words. Empty if they have none."""
+    shown = (form.format(logs[name], step) for name, form in HELD_OUT.items() if logs.get(name) is not None)
+    return next(shown, "")
 
 
 class SignalWarning(TrainerCallback):

@@ -19,7 +19,7 @@ from rlkit.store.corrections import in_words
 from rlkit.store.file_names import MODEL_FILES, RUN_FILES, WEIGHTS
 from rlkit.store.ledger import CARD
 from rlkit.store.migrations import READING_KEYS
-from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.store.run_folder import RunFolder, code_history, edited_files
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 from rlkit.trainers.run_record import machine_facts
 from rlkit.trainers.saver import ELSEWHERE, checkpoint_names
@@ -86,17 +86,15 @@ def begin(
 def _go_on(folder: RunFolder, recipe: Recipe, facts: dict[str, Any], step: int) -> None:
     """Take the folder's records back to `step`, and write down what has changed since the run stopped."""
     record, code = folder.record(), code_fingerprints(recipe)
-    is_edited = any(last_code(record.facts).get(file, now) != now for file, now in code.items())
     if record.awaits_upgrade:
         facts = facts | {"old_defaults": folder.old_defaults(survey)} | _corrections(record.uncorrected, step)
     if columns := record.changed_columns(facts):
         note(f"The run's prompts and answers are the same, but its {columns}. Rewards get what the file holds.")
-    folder.rewind(step)
-    if (is_edited or columns or record.scored_without) and folder.evaluation():
-        folder.save_evaluation({})  # the starting model is scored again, so that one reward scores both sides
+    # After a change the starting model is scored again, so that one reward scores both sides.
+    folder.rewind(step, keeps_before=not (edited_files(record.facts, code) or columns or record.scored_without))
     changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
     folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
-    folder.start(**facts, **_code_history(record.facts, code, step))
+    folder.start(**facts, **code_history(record.facts, code, step))
 
 
 def _corrections(names: list[str], step: int) -> dict[str, Any]:
@@ -134,14 +132,3 @@ def _refuse_to_start_over(folder: RunFolder) -> None:
         f"The run in {folder.path} has no whole checkpoint left to go on from. {from_its_weights(folder)}"
         "To start it again and lose its results, pass `--overwrite`."
     )
-
-
-def _code_history(facts: dict[str, Any], now: dict[str, str], step: int) -> dict[str, Any]:
-    """`code_fingerprints` stays that of the first step, and `code_changes` lists each edit with its first step."""
-    first = facts.get("code_fingerprints", {}) if step else now
-    changes = [change for change in facts.get("code_changes", []) if change["step"] <= step]
-    before = first | {change["file"]: change["fingerprint"] for change in changes}
-    for file in [file for file in now if before.get(file, now[file]) != now[file]]:
-        note(f"{file} has been edited. The run goes on, and run.json records the change from step {step + 1}.")
-        changes.append({"step": step + 1, "file": file, "fingerprint": now[file]})
-    return {"code_fingerprints": now | first, "code_changes": changes}

@@ -1,7 +1,8 @@
 """What `rlkit eval` reports: a model's scores on a set of prompts, each with an interval over the prompts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from rlkit.common.statistics import Estimate, estimate, pass_at_k, share
+from rlkit.common.statistics import Estimate, difference_of_shares, estimate, pass_at_k, share
 from rlkit.objective.reward_terms import repeated_share
 from rlkit.rollouts.evaluation import Evaluation
 from rlkit.rollouts.group_metrics import is_right
@@ -20,37 +21,51 @@ from rlkit.update.divergence import divergence
 from rlkit.update.pipeline import Pipeline
 
 
-def score_model(pipeline: Pipeline, prompts: Dataset, k: int) -> tuple[dict[str, Estimate], list[dict[str, Any]]]:
+@dataclass(frozen=True)
+class Score:
+    """Samples of one prompt are not independent, so an interval counts prompts."""
+
+    by_prompt: list[float]  # NaN where nothing was scored
+    is_share: bool = False
+
+    def mean(self) -> Estimate:
+        return (share if self.is_share else estimate)(_known(self.by_prompt))
+
+    def minus(self, other: "Score") -> Estimate:
+        """Paired, over the prompts that both have scored."""
+        gaps = _known(own - others for own, others in zip(self.by_prompt, other.by_prompt, strict=True))
+        return (difference_of_shares if self.is_share and other.is_share else estimate)(gaps)
+
+
+def score_model(pipeline: Pipeline, prompts: Dataset, k: int) -> tuple[dict[str, Score], list[dict[str, Any]]]:
     """The scores by name, and every answer. It runs in one process."""
     evaluation = pipeline.evaluate(prompts, k)
     groups, checker = evaluation.sampled, pipeline.task.rewards.checker
 
-    def per_prompt(value: Callable[[Outcome], float]) -> list[float]:
-        return _means([[*map(value, group.outcomes)] for group in groups])
+    def per_prompt(value: Callable[[Outcome], float], is_share: bool = True) -> Score:
+        return Score([_mean(map(value, group.outcomes)) for group in groups], is_share)
 
     scores = {}
     if checker:
         correct = per_prompt(lambda outcome: is_right(outcome.scores[checker]))
-        greedy = [is_right(outcome.scores[checker]) for outcome in outcomes_of(evaluation.greedy)]
-        scores["accuracy"] = share([value for value in greedy if not math.isnan(value)])
-        scores[f"mean@{k}"] = share(correct)
+        scores["accuracy"] = Score([is_right(o.scores[checker]) for o in outcomes_of(evaluation.greedy)], True)
+        scores[f"mean@{k}"] = correct
         for size in sorted({k, *(2**power for power in range(k.bit_length()))}):
-            scores[f"pass@{size}"] = share([pass_at_k(k, round(rate * k), size) for rate in correct])
+            chances = [r if math.isnan(r) else pass_at_k(k, round(r * k), size) for r in correct.by_prompt]
+            scores[f"pass@{size}"] = Score(chances, True)
     # Scores of 0 and 1 are a share, under whatever name, and so get one and the same interval.
     every = outcomes_of(groups)
     columns: dict[str, Callable[[Outcome], float]] = {"reward": lambda outcome: outcome.reward}
     columns |= {f"rewards/{name}": partial(_score_of, name) for name in every[0].scores if len(every[0].scores) > 1}
     for name, value in columns.items():
-        binary = all(number in (0, 1) or math.isnan(number) for number in map(value, every))
-        scores[name] = (share if binary else estimate)(per_prompt(value))
+        scores[name] = per_prompt(value, is_share=set(_known(map(value, every))) <= {0, 1})
     if "format" in pipeline.task.rewards.funcs:
-        scores["format_rate"] = share(per_prompt(partial(_score_of, "format")))
-    scores["length"] = estimate(per_prompt(lambda outcome: outcome.length))
-    scores["truncated"] = share(per_prompt(lambda outcome: not outcome.stopped))
-    scores["repetition"] = share(
-        _means([[repeated_share([torch.from_numpy(t.written)], 2) for t in g.trajectories.values()] for g in groups])
-    )
-    scores |= {name: estimate(values) for name, values in divergence(groups, pipeline.passes()).items()}
+        scores["format_rate"] = per_prompt(partial(_score_of, "format"))
+    scores["length"] = per_prompt(lambda outcome: outcome.length, is_share=False)
+    scores["truncated"] = per_prompt(lambda outcome: not outcome.stopped)
+    repeated = [[repeated_share([torch.from_numpy(t.written)], 2) for t in g.trajectories.values()] for g in groups]
+    scores["repetition"] = Score([*map(_mean, repeated)], True)
+    scores |= {name: Score(values) for name, values in divergence(groups, pipeline.passes()).items()}
     return scores, _answers(evaluation)
 
 
@@ -58,10 +73,12 @@ def _score_of(name: str, outcome: Outcome) -> float:
     return outcome.scores[name]
 
 
-def _means(by_prompt: list[list[float]]) -> list[float]:
-    """Samples of one prompt are not independent, so an interval counts prompts."""
-    known = ([number for number in numbers if not math.isnan(number)] for numbers in by_prompt)
-    return [fmean(numbers) for numbers in known if numbers]
+def _known(numbers: Iterable[float]) -> list[float]:
+    return [number for number in numbers if not math.isnan(number)]
+
+
+def _mean(numbers: Iterable[float]) -> float:
+    return fmean(_known(numbers) or [math.nan])
 
 
 def _answers(evaluation: Evaluation) -> list[dict[str, Any]]:

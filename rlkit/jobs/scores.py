@@ -6,6 +6,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import excerpt, say, show_table
 from rlkit.jobs.card import score_rows
+from rlkit.jobs.trackers import Trackers
 from rlkit.rollouts.records import scores_record
 from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.grpo_trainer import GRPOTrainer
@@ -24,14 +25,16 @@ def score_before(trainer: GRPOTrainer, folder: RunFolder) -> None:
 
 
 class ScoreBefore(TrainerCallback):
-    """Scores once training has begun, when the model has its final device and precision."""
+    """Scores once training has begun, when the model has its final device and precision, and trackers are open."""
 
-    def __init__(self, trainer: GRPOTrainer, folder: RunFolder) -> None:
-        self.trainer, self.folder = trainer, folder
+    def __init__(self, trainer: GRPOTrainer, folder: RunFolder, trackers: Trackers) -> None:
+        self.trainer, self.folder, self.trackers = trainer, folder, trackers
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step == 0:
             score_before(self.trainer, self.folder)
+        if state.is_world_process_zero:
+            self.trackers.send("before", self.folder.evaluation()["before"])
 
 
 def show_scores(evaluation: dict[str, Any]) -> None:

@@ -7,21 +7,22 @@ from typing import Any
 from datasets import Dataset, concatenate_datasets
 
 from rlkit.common.errors import InputError
+from rlkit.common.python_objects import is_object_name
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.config.grpo import GRPOConfig
 from rlkit.data.data_settings import DataSettings
 from rlkit.data.prompts import load_prompts
 from rlkit.data.survey import survey
 from rlkit.recipe.bundled import bundled
-from rlkit.recipe.identity import data_facts, source_digest
+from rlkit.recipe.identity import code_fingerprints, data_facts, source_digest
 from rlkit.recipe.inputs import Prepared, prepare
 from rlkit.recipe.key_sets import KEYS
-from rlkit.recipe.recipe import Recipe, load_recipe
+from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.store import checkpoints
 from rlkit.store.corrections import in_words
 from rlkit.store.fingerprints import fingerprint
 from rlkit.store.migrations import READING_KEYS
-from rlkit.store.run_folder import RunFolder
+from rlkit.store.run_folder import RunFolder, edited_files
 
 # Scoring needs no critic, no filter and no batch of training prompts, whatever the run trained with.
 SCORING = {
@@ -29,6 +30,7 @@ SCORING = {
     "kl_placement": "reward",
     "kl_estimator": "k1",
     "skip_solved": None,
+    "zero_variance_reward": None,
     "advantage": "batch",
     "scale_rewards": "group",
     "advantage_kwargs": None,
@@ -63,6 +65,7 @@ FILE_KEYS = (
     *("eval_dataset_name", "test_split_size", "dataset_config", "dataset_train_split", "dataset_test_split"),
     *("dataset_encoding", "eval_dataset_encoding"),
 )
+SPLIT_KEYS = ("test_split_size", "dataset_config", "dataset_train_split", "dataset_test_split", "task_kwargs")
 
 
 @dataclass
@@ -71,6 +74,13 @@ class Target:
     prompts: Dataset
     weights: Path | None  # None for a model as it is
     run: Path | None
+    has_start: bool = True  # whether there is a starting model to measure its KL from
+    was_trained_on_them: bool = False  # on all of the prompts
+
+
+def has_recipe(name: str) -> bool:
+    """False for a model's name or folder."""
+    return bool(run_of(Path(name))) or Path(name).is_file() or name in bundled()
 
 
 def find_target(name: str, overrides: Layer) -> Target:
@@ -81,7 +91,7 @@ def find_target(name: str, overrides: Layer) -> Target:
     start: Layer = {}
     if run:
         source = RunFolder(run).recipe_file
-    elif path.is_file() or name in bundled():
+    elif has_recipe(name):
         source = name
     elif overrides.keys() & {"dataset_name", "eval_dataset_name", "task"}:
         start = layer_of({"model_name_or_path": name, "reward_funcs": ["accuracy"]}, "command line")
@@ -92,8 +102,8 @@ def find_target(name: str, overrides: Layer) -> Target:
 
     other_data = bool(overrides.keys() & {"dataset_name", "task"})
     settings = SCORING | (_reset_for_other_data(run) if other_data else {})
-    if "reward_funcs" in overrides:
-        settings |= dict.fromkeys(["success_reward", "zero_variance_reward"])
+    lost_checker = _lost_checker(source, overrides)
+    settings |= {"success_reward": None} if lost_checker else {}
     recipe = _recipe_to_score(source, [start, layer_of(settings, "rlkit eval")], overrides)
     try:
         prepared = prepare(recipe, to_train=False)
@@ -102,7 +112,18 @@ def find_target(name: str, overrides: Layer) -> Target:
             raise InputError(f"{error} {advice}") from error
         raise
 
-    prompts = _other_prompts(prepared, run) if other_data else _own_prompts(prepared, run)
+    if lost_checker:
+        prepared.prompts.notes.append(
+            f"`success_reward` was {lost_checker}, which is not among these rewards. For accuracy and pass@k by one of "
+            "them, pass `--success_reward`."
+        )
+    # Other data is scored on all its rows if it holds out none.
+    prompts = prepared.prompts.heldout or prepared.prompts.train if other_data else _own_prompts(prepared, run)
+    were_seen = False
+    if prompts and run and (other_data or overrides.keys() & SPLIT_KEYS):
+        new = _unseen(prompts, run, prepared.prompts.notes)
+        prompts, were_seen = new or prompts, not new  # if it has seen them all, the user means to score those
+    prompts = prompts and prompts.take(min(len(prompts), recipe.data.max_eval_samples))
     if not prompts:
         why = "; those given are all in its training data" if prepared.prompts.overlap else ""
         raise InputError(f"{name} has no held-out prompts{why}. Pass `--dataset_name` with the prompts to score.")
@@ -119,7 +140,24 @@ def find_target(name: str, overrides: Layer) -> Target:
         notes.append("Warning: the held-out data has changed since the run was scored on it.")
     if corrections := in_words(record.scored_without):
         notes.append(f"These scores can differ from those in the run's eval.json, since {corrections}.")
-    return Target(prepared, prompts, weights_in(path, run), run)
+    if edited := edited_files(record.facts, code_fingerprints(recipe)):
+        notes.append(f"These scores can differ from those in the run's eval.json, since {edited[0]} has been edited.")
+    return Target(prepared, prompts, weights_in(path, run), run, was_trained_on_them=were_seen)
+
+
+def _lost_checker(source: str | Path | None, overrides: Layer) -> str | None:
+    """The recipe's `success_reward`, if other `reward_funcs` replace the function of that name."""
+    if not source or "reward_funcs" not in overrides or "success_reward" in overrides:
+        return None
+    checker, before = peek(source, [], "success_reward", "reward_funcs").values()
+    [after] = peek(source, [overrides], "reward_funcs").values()
+    was, stays = (checker in map(_reward_name, entries or []) for entries in (before, after))
+    return checker if was and not stays else None
+
+
+def _reward_name(entry: str) -> str:
+    name = entry.replace(":", ".").rpartition(".")[2]
+    return name.rpartition("_")[0] if is_object_name(entry) else name
 
 
 def _reset_for_other_data(run: Path | None) -> dict[str, Any]:
@@ -164,14 +202,6 @@ def _own_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
     return every_row.select([*unseen.values()][: prepared.recipe.data.max_eval_samples])
 
 
-def _other_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
-    """Other data is scored on its held-out rows, or on all its rows if it holds out none."""
-    prompts = prepared.prompts.heldout or prepared.prompts.train
-    if run:
-        prompts = _unseen(prompts, run, prepared.prompts.notes)
-    return prompts.take(min(len(prompts), prepared.recipe.data.max_eval_samples))
-
-
 def without_its_start(target: Target) -> str:
     """Advice for a run whose starting model cannot be loaded."""
     command = f"rlkit eval {target.run}/recipe.yaml --model_name_or_path {target.weights}"
@@ -185,7 +215,6 @@ def started_elsewhere(run: Path, recipe: Recipe) -> bool:
 
 
 def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
-    """Without those that the run trained on. If that is all of them, the user means to score the training data."""
     try:
         trained = _trained_questions(run)
     except InputError:
@@ -195,7 +224,7 @@ def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
     if seen := len(prompts) - len(new):
         left_out = ", and are left out" if new else ""
         notes.append(f"{seen} of these {len(prompts)} prompts are in the run's training data{left_out}.")
-    return prompts.select(new) if new else prompts
+    return prompts.select(new)
 
 
 def _trained_questions(run: Path) -> set[str]:

@@ -11,7 +11,7 @@ from rlkit.common.errors import InputError, RewardError, RunError, counted, is_o
 from rlkit.common.terminal import note, say
 from rlkit.common.world import World
 from rlkit.config.launch import zero_stage
-from rlkit.jobs.callbacks import BestKeeper, Watcher
+from rlkit.jobs.best import BestKeeper
 from rlkit.jobs.card import model_card
 from rlkit.jobs.host import Unfinished, borrowed_process
 from rlkit.jobs.keywords import Source, overrides_of, source_of
@@ -21,13 +21,15 @@ from rlkit.jobs.run_result import RunResult
 from rlkit.jobs.run_start import begin, check_output_dir
 from rlkit.jobs.scores import ScoreBefore, score_before, score_held_out, show_scores
 from rlkit.jobs.stop_signals import IN_SWEEP, Stopper, stopped_by
+from rlkit.jobs.trackers import Trackers
 from rlkit.jobs.trainer_factory import build_trainer
 from rlkit.jobs.trainer_folder import is_trainers
+from rlkit.jobs.watcher import Watcher
 from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, describe_rollout, prepare
 from rlkit.recipe.model_checks import check_new_run
 from rlkit.recipe.recipe import Recipe, load_recipe
-from rlkit.store.run_folder import RunFolder, last_code
+from rlkit.store.run_folder import RunFolder, edited_files
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 
@@ -71,8 +73,9 @@ def _carry_out(recipe: Recipe, overwrite: bool) -> BaseException | None:
         say(_headline(prepared))
         checkpoint = world.on_main(lambda: begin(folder, trainer, recipe, found, data))
         try:
-            with trainer.using_environments():  # the final scores use the same instances
-                return _run(trainer, prepared, folder, checkpoint)
+            trackers = Trackers(trainer)
+            with trainer.using_environments(), trackers.kept_open():  # for the final scores
+                return _run(trainer, prepared, folder, checkpoint, trackers)
         except BaseException as error:
             folder.record_failure("interrupted" if isinstance(error, KeyboardInterrupt) else "failed", _summary(error))
             raise
@@ -80,10 +83,8 @@ def _carry_out(recipe: Recipe, overwrite: bool) -> BaseException | None:
 
 def _check_finished(folder: RunFolder, recipe: Recipe) -> None:
     check_sources(folder, recipe, source_facts(recipe))
-    last = last_code(folder.facts())
-    for file, now in code_fingerprints(recipe).items():
-        if last.get(file, now) != now:
-            note(f"{file} has been edited since the run finished.")
+    for file in edited_files(folder.facts(), code_fingerprints(recipe)):
+        note(f"{file} has been edited since the run finished.")
 
 
 def _summary(error: BaseException) -> str:
@@ -107,21 +108,27 @@ def _headline(prepared: Prepared) -> str:
     )
 
 
-def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None) -> BaseException | None:
+def _run(
+    trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint: Path | None, trackers: Trackers
+) -> BaseException | None:
     trainer.describe = partial(model_card, folder, folder.path)
-    stopper, bar, world = Stopper(), ProgressBar(), World.current()
+    stopper, bar, world = Stopper(), ProgressBar(folder), World.current()
     run = prepared.recipe.run
     is_tuning = IN_SWEEP in os.environ and prepared.recipe.data.eval_on_spare  # where only the final score counts
     watcher = Watcher(folder, run.stop_on_alarm)
     scores_start = trainer.eval_dataset and not is_tuning
     if scores_start and checkpoint and world.on_main(lambda: "before" not in folder.evaluation()):
         score_before(trainer, folder)  # now, while the trainer still has the starting weights
+    code = code_fingerprints(prepared.recipe)
+    best = BestKeeper(trainer, folder, prepared.prompts.spare, code) if run.keep_best else None
+    if best and checkpoint:
+        best.score_again()
     for callback in (
         stopper,
-        scores_start and ScoreBefore(trainer, folder),
+        scores_start and ScoreBefore(trainer, folder, trackers),
         *([bar, SignalWarning()] if world.is_main else []),
         run.monitors and watcher,
-        run.keep_best and BestKeeper(trainer, folder, prepared.prompts.spare),
+        best,
     ):
         if callback:
             trainer.add_callback(callback)
@@ -152,6 +159,7 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     if trainer.eval_dataset:
         after = score_held_out(trainer)
         world.on_main(lambda: folder.save_evaluation(folder.evaluation() | {"after": after}))
+        trackers.send("after", after)
         show_scores(folder.evaluation() | {"after": after})
     else:
         say("Nothing was scored, since there are no held-out prompts. Set `eval_dataset_name` or `test_split_size`.")
@@ -159,5 +167,7 @@ def _run(trainer: GRPOTrainer, prepared: Prepared, folder: RunFolder, checkpoint
     trainer.publish_card()  # now with the scores
     world.on_main(lambda: folder.update(status="finished"))
     say(f"The model is in {folder.path}", "bold")
+    if best:
+        best.announce()
     atexit.register(World.leave)  # only now, since after an error it could wait for a process that is gone
     return None

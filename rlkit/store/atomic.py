@@ -18,6 +18,7 @@ import xxhash
 from rlkit.common.errors import InputError, RunError, counted
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+TAIL_BYTES = 1 << 16  # more than any line of metrics takes
 logger = logging.getLogger("rlkit")
 
 
@@ -121,10 +122,19 @@ def append_lines(path: Path, records: Iterable[Any]) -> None:
         file.write((b"\n" if cut_off else b"") + "".join(to_json(record) + "\n" for record in records).encode())
 
 
+def replace_last_line(path: Path, record: Any) -> None:
+    """In one write, and without reading the rest. The file must end with a whole line."""
+    with writing(path), path.open("r+b") as file:
+        start = file.seek(max(0, path.stat().st_size - TAIL_BYTES))
+        file.seek(start + file.read()[:-1].rfind(b"\n") + 1)
+        file.write(f"{to_json(record)}\n".encode())
+        file.truncate()
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if the file is missing, or holds no JSON object."""
     try:
-        return _object(path.read_bytes()) or {}
+        return json_object(path.read_bytes()) or {}
     except OSError:
         return {}
 
@@ -133,7 +143,7 @@ def last_line(path: Path) -> dict[str, Any]:
     """The last whole record, without reading the rest; empty if there is none."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - (1 << 16)))
+            file.seek(max(0, path.stat().st_size - TAIL_BYTES))
             return json.loads(file.read().split(b"\n")[-2])
     except (OSError, IndexError, ValueError):
         return {}
@@ -144,15 +154,15 @@ def read_lines(path: Path, quiet: bool = False) -> list[dict[str, Any]]:
     if not path.is_file():
         return []
     *lines, last = path.read_bytes().split(b"\n")
-    records = [_object(line.strip(b"\0")) for line in lines]
+    records = [json_object(line.strip(b"\0")) for line in lines]
     if not quiet and (damaged := [number for number, record in enumerate(records, 1) if record is None]):
         logger.warning(
             "%s: skipped %s, first line %d.", path, counted(len(damaged), "damaged or blank line"), damaged[0]
         )
-    return [record for record in (*records, _object(last)) if record]  # the last may still be being written
+    return [record for record in (*records, json_object(last)) if record]  # the last may still be being written
 
 
-def _object(text: bytes) -> dict[str, Any] | None:
+def json_object(text: bytes) -> dict[str, Any] | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

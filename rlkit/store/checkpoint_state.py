@@ -21,13 +21,14 @@ def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
 def read_progress(checkpoint: Path) -> dict[str, Any]:
     """In the newest format, with every key. `logs`, `rollout` and `unscored_prompts` may be None."""
     saved = torch.load(checkpoint / PROGRESS_FILE, weights_only=True)
-    # Format 1 has none of these, and format 2 lacks the last two.
+    # Format 1 has none of these, and format 2 lacks the last three.
     progress = {
         "drawn": saved["position"],
         "solved": [],
         "logs": None,
         "unscored_prompts": None,
         "working_tools": [],
+        "evaluation_due": False,
     } | saved
     if saved["rollout"] and "completions" in saved["rollout"]:
         progress["rollout"] = _sizes_from_format_1(saved["rollout"])

@@ -5,6 +5,7 @@ import logging
 import zipfile
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +82,18 @@ def newest_complete(run: Path) -> Path | None:
             return folder
         logger.warning("Skipping %s, which is incomplete or damaged: %s.", folder.name, problem)
     return None
+
+
+def drop_timed(run: Path, newest: str) -> None:
+    """Delete the checkpoints that only the clock asked for, now that `newest` follows them."""
+    earlier = [folder for folder in checkpoints_in(run) if _number(folder.name) < _number(newest)]
+    if timed := list(takewhile(lambda folder: (manifest(folder) or {}).get("timed"), reversed(earlier))):
+        ledger = Ledger(run)
+        ledger.remove(ledger.owned(*(f"{folder.name}/*" for folder in timed)))
+
+
+def _number(name: str) -> int:
+    return int(name.removeprefix("checkpoint-"))
 
 
 def prune(run: Path, limit: int | None, keep: set[str]) -> None:

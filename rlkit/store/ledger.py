@@ -1,31 +1,31 @@
 """Which files in a folder rlkit wrote. It deletes and replaces those, and never another."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from rlkit.common.errors import InputError
 from rlkit.store import recognition
-from rlkit.store.atomic import append_lines, digest, inside, read_lines, write_text, writing
+from rlkit.store.atomic import digest, write_text, writing
+from rlkit.store.ledger_file import Entries, LedgerFile, ledger_file
 
 PRIVATE = ".rlkit"  # rlkit's own subfolder: the record, the lock, and drafts
-HEADER = {"rlkit_files": 1}
 BY_NAME = "any"
 CARD = "README.md"
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """The record is a list of lines that only grows, so several jobs can add to it and a kill cannot spoil it.
+    """Most files are recorded with their content, and become the user's when the user changes them.
 
-    Most files are recorded with their content, and become the user's when the user changes them. Logs, a run's state
-    and checkpoints are recorded by name, so that rlkit can still clear them away when they are damaged.
+    Logs, a run's state and checkpoints are recorded by name, so that rlkit can clear them away when they are damaged.
     """
 
     folder: Path
@@ -34,16 +34,19 @@ class Ledger:
     def private(self) -> Path:
         return self.folder / PRIVATE
 
+    @property
+    def _file(self) -> LedgerFile:
+        return ledger_file(self.private / "files.jsonl")
+
     def begin(self) -> None:
         """Make the folder and its record. A new record starts with the files that can be recognised as rlkit's."""
-        record = self.private / "files.jsonl"
         with writing(self.folder):
-            if self._lines() is None:
-                lines = [{"file": name, "content": content} for name, content in self._recognised().items()]
+            if (entries := self._stored()) is None:
+                recognised = self._recognised()
                 self.private.mkdir(parents=True, exist_ok=True)
-                append_lines(record, [HEADER, *lines])
-            elif released := self._released(self._recorded()):
-                append_lines(record, [{"file": name, "content": None} for name in released])
+                self._file.add(recognised)
+            elif released := self._released(entries):
+                self._file.add(dict.fromkeys(released))
 
     @contextmanager
     def locked(self, other: str = "folder") -> Iterator[None]:
@@ -57,35 +60,24 @@ class Ledger:
         with lock:
             yield
 
-    def entries(self) -> dict[str, set[str]]:
-        """For each name, the contents that rlkit has written under it."""
-        entries = self._recorded()
-        released = self._released(entries)
-        return {name: contents for name, contents in entries.items() if name not in released}
+    def entries(self) -> Entries:
+        if (entries := self._stored()) is None:
+            entries = {name: frozenset([content]) for name, content in self._recognised().items()}
+        if released := self._released(entries):
+            return {name: contents for name, contents in entries.items() if name not in released}
+        return entries
 
-    def _released(self, entries: dict[str, set[str]]) -> set[str]:
+    def _released(self, entries: Entries) -> set[str]:
         """`rm -r run/*` leaves the record behind. The names of a run that is gone are free for the user's files."""
         has_run = (self.folder / "run.json").exists() or recognition.is_saved_recipe(self.folder / "recipe.yaml")
         if "run.json" not in entries or has_run:
             return set()
         return {name for name, contents in entries.items() if BY_NAME in contents}
 
-    def _recorded(self) -> dict[str, set[str]]:
-        lines = self._lines()
-        if lines is None:
-            return {name: {content} for name, content in self._recognised().items()}
-        entries: dict[str, set[str]] = {}
-        for line in lines:
-            if line.get("content") and inside(line.get("file")):
-                entries.setdefault(line["file"], set()).add(line["content"])
-            else:
-                entries.pop(line.get("file", ""), None)
-        return entries
-
     def owned(self, *patterns: str) -> list[str]:
         """The files that are there, are rlkit's, and match a pattern in which `*` also crosses folders."""
         entries = self.entries()
-        names = [name for name in entries if any(fnmatchcase(name, pattern) for pattern in patterns)]
+        names = filter(re.compile("|".join(map(translate, patterns))).match, entries) if patterns else ()
         return [name for name in names if self._is_ours(name, entries)]
 
     def foreign(self, names: Iterable[str]) -> list[str]:
@@ -173,7 +165,7 @@ class Ledger:
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).replace(self.folder / name)
 
-    def _is_ours(self, name: str, entries: dict[str, set[str]]) -> bool:
+    def _is_ours(self, name: str, entries: Entries) -> bool:
         path, contents = self.folder / name, entries.get(name)
         if not contents or not path.is_file():
             return False
@@ -182,14 +174,12 @@ class Ledger:
     def _record(self, contents: dict[str, str | None]) -> None:
         if contents:
             self.begin()
-            append_lines(self.private / "files.jsonl", [{"file": k, "content": v} for k, v in contents.items()])
+            self._file.add(contents)
 
-    def _lines(self) -> list[dict] | None:
+    def _stored(self) -> Entries | None:
         """None if there is no record yet."""
-        record = self.private / "files.jsonl"
-        lines = read_lines(record, quiet=True) if record.is_file() else []
-        if HEADER in lines:
-            return lines
+        if (entries := self._file.read()) is not None:
+            return entries
         others = [path for path in (self.private, *self.private.rglob("*")) if path.is_file() and path.stat().st_size]
         if others:
             raise Occupied(

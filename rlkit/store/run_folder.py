@@ -33,6 +33,25 @@ def last_code(facts: dict[str, Any]) -> dict[str, str]:
     return facts.get("code_fingerprints", {}) | {c["file"]: c["fingerprint"] for c in facts.get("code_changes", [])}
 
 
+def code_history(facts: dict[str, Any], now: dict[str, str], step: int) -> dict[str, Any]:
+    """The entries of run.json for a run that goes on after `step`, with the code that it has `now`.
+
+    `code_fingerprints` stays that of the first step, and `code_changes` lists each edit with its first step.
+    """
+    first = facts.get("code_fingerprints", {}) if step else now
+    changes = [change for change in facts.get("code_changes", []) if change["step"] <= step]
+    for file in edited_files({"code_fingerprints": first, "code_changes": changes}, now):
+        logger.warning("%s has been edited. The run goes on, and run.json records that from step %d.", file, step + 1)
+        changes.append({"step": step + 1, "file": file, "fingerprint": now[file]})
+    return {"code_fingerprints": now | first, "code_changes": changes}
+
+
+def edited_files(facts: dict[str, Any], now: dict[str, str]) -> list[str]:
+    """Those that differ from what the run last had."""
+    last = last_code(facts)
+    return [file for file in now if last.get(file, now[file]) != now[file]]
+
+
 def recipe_text(settings: dict[str, Any]) -> str:
     return RECIPE_HEADER + yaml_file.dump(settings)
 
@@ -182,19 +201,18 @@ class RunFolder:
     def has_weights(self) -> bool:
         return any(any(self.path.glob(pattern)) for pattern in SAVED_WEIGHTS)
 
-    def rewind(self, step: int) -> None:
-        """Forget what was recorded after a step, which is about to be recorded again.
-
-        A run that starts again from its first step keeps its logs under other names.
-        """
+    def rewind(self, step: int, keeps_before: bool = True) -> None:
+        """Move aside what was recorded after a step, which is about to be recorded again."""
         for name in LOGS:
             if self.log_file(name).exists():
                 records = self.log(name)
-                if records and not step:
-                    append_lines(self.ledger.claim(earlier_name(f"{name}.jsonl")), records)
+                if later := [record for record in records if not step or record["step"] > step]:
+                    append_lines(self.ledger.claim(earlier_name(f"{name}.jsonl")), later)
                 self.rewrite_log(name, [record for record in records if step and record["step"] <= step])
-        if "after" in (evaluation := self.evaluation()):
-            self.save_evaluation({side: scores for side, scores in evaluation.items() if side == "before"})
+        evaluation = self.evaluation()
+        if (kept := {side: evaluation[side] for side in evaluation if side == "before" and keeps_before}) != evaluation:
+            write_json(self.ledger.claim(earlier_name("eval.json")), evaluation)
+            self.save_evaluation(kept)
 
     def keep_description(self) -> None:
         """Copy the facts, the settings and the scores aside, before another run takes their place."""
@@ -203,7 +221,8 @@ class RunFolder:
                 self.ledger.write_text(earlier_name(file.name), file.read_text(encoding="utf-8"))
 
     def forget_results(self) -> None:
-        self.ledger.remove(self.ledger.owned("run.json", "eval.json"))
+        """Delete run.json, and an eval.json that has no score left."""
+        self.ledger.remove(self.ledger.owned("run.json", *([] if self.evaluation() else ["eval.json"])))
 
     def clear(self) -> None:
         """Delete what rlkit wrote here."""

@@ -350,6 +350,7 @@ class GRPOTrainer(TRLBase):
             for model in self.trained_models():
                 widen_trained(model)  # in case the user has cast the model, or unfrozen a part of it
         self.restore_logs(None)
+        self.evaluation_due = False
         self._start_afresh()
         self.pipeline.weights_changed()
         try:
@@ -377,13 +378,15 @@ class GRPOTrainer(TRLBase):
             save_moved(self.ref_model, folder, self.args.should_save)
         if self.args.should_save:
             progress = self.stream.state() | {"sampled_tokens": self.sampled_tokens, "beta": self.beta}
-            write_progress(folder, progress | self.task.state() | {"rollout": rollout, "logs": logs})
+            progress |= {"rollout": rollout, "logs": logs, "evaluation_due": self.evaluation_due}
+            write_progress(folder, progress | self.task.state())
 
     def load_progress(self, folder: Path) -> None:
         args, progress = self.args, read_progress(folder)
         self.stream.restore(progress)
         self.task.restore(progress)
         self.sampled_tokens, self.beta = progress["sampled_tokens"], progress["beta"]
+        self.evaluation_due = progress["evaluation_due"] and args.eval_strategy != "no"
         if args.sync_ref_model:
             load_moved(self.ref_model, folder)
         self.restore_logs(progress["logs"])

@@ -9,6 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.rollouts.log import Transcript, logged_groups
 from rlkit.rollouts.records import row_record, scores_record
+from rlkit.store.atomic import replace_last_line
 from rlkit.store.run_folder import RunFolder
 
 MAX_ROLLOUT_BYTES = 8 << 20
@@ -38,9 +39,8 @@ class Recorder(TrainerCallback):
         if "train_runtime" in logs or not self._may_write("metrics"):  # the first is transformers' closing summary
             return
         record = {"step": state.global_step, "seconds": self._seconds_before + time.monotonic() - self._start, **logs}
-        if state.global_step == self._last_step:
-            *earlier, last = self.folder.log("metrics")
-            self.folder.rewrite_log("metrics", [*earlier, last | record])
+        if state.global_step == self._last_step and (last := self.folder.last_metrics()):
+            replace_last_line(self.folder.log_file("metrics"), last | record)
         else:
             self.folder.append_log("metrics", [record])
         self._last_step = state.global_step

@@ -3,25 +3,25 @@
 import logging
 import os
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from datasets import Dataset
 from peft import PeftModel
 from torch import nn
 
+from rlkit.common.declarations import Is, Key
 from rlkit.common.lists import as_list
 from rlkit.common.python_objects import MODULE, name_for
-from rlkit.common.secrets import conceal, without_secrets
 from rlkit.config.grpo import GRPOConfig
+from rlkit.config.key_lookup import keys_of, library_class
 from rlkit.config.launch import zero_stage
-from rlkit.config.saved_settings import saved_settings
+from rlkit.config.saved_settings import plain, saved_settings
 from rlkit.data.prompts import blank_prompt
 from rlkit.policy.adapters import base_of
 from rlkit.policy.model_files import equals_its_files, model_digest
@@ -30,7 +30,7 @@ from rlkit.store.file_names import RUN_FILES, earlier_name
 from rlkit.store.fingerprints import fingerprint, of_code
 from rlkit.store.ledger import Busy, Occupied
 from rlkit.store.relocation import CODE_KEYS, split_function
-from rlkit.store.run_folder import RunFolder
+from rlkit.store.run_folder import RunFolder, code_history, edited_files
 from rlkit.usercode.methods import Method
 
 PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed vllm bitsandbytes".split()
@@ -88,31 +88,39 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
     """Resuming a checkpoint of this folder continues its logs. Otherwise they are moved aside."""
     goes_on = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
     step = checkpoints.step_of(checkpoint) if checkpoint and goes_on else 0
-    earlier = folder.facts()
-    saved = [name for name in earlier.get("saved", []) if name != "." and int(name.rpartition("-")[2]) <= step]
-    folder.forget_failure()
-    if earlier and not (goes_on and earlier.get("from_python")):
-        folder.keep_description()
-    folder.rewind(step)
-    settings = _settings(trainer)
-    folder.save_settings(settings)
-    folder.forget_results()
+    earlier, settings = folder.facts(), _settings(trainer)
     functions = [name for key in CODE_KEYS for name in as_list(settings.get(key))]
+    code = of_code(name for name in functions if ".py:" not in name or os.path.isabs(name))
     facts = {
         "status": "running",
         "error": None,
         "from_python": True,
-        "saved": saved,
+        "saved": [name for name in earlier.get("saved", []) if name != "." and int(name.rpartition("-")[2]) <= step],
         "adapter_given": trainer.given["adapter_given"],
         "folder": os.path.abspath(folder.path),
         "chat_prompts": trainer.given["chat_prompts"],
         "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
         "trained_start": earlier.get("trained_start") if goes_on else _trained_start(trainer),
-        "code_fingerprints": of_code(name for name in functions if ".py:" not in name or os.path.isabs(name)),
         "data_fingerprint": _fingerprint(trainer.train_dataset),
         "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
+        **code_history(earlier, code, step),
     }
+    is_same_run = goes_on and earlier.get("from_python") and not edited_files(earlier, code)
+    is_same_run = is_same_run and earlier["held_out_fingerprint"] == facts["held_out_fingerprint"]
+    is_same_run = bool(is_same_run) and _has_the_same(folder.settings(), settings, keys_of(library_class(trainer.args)))
+    folder.forget_failure()
+    if earlier and not is_same_run:
+        folder.keep_description()
+    folder.rewind(step, keeps_before=is_same_run)
+    folder.save_settings(settings)
+    folder.forget_results()
     folder.update(**facts, **machine_facts(trainer.args))
+
+
+def _has_the_same(saved: dict[str, Any], now: dict[str, Any], keys: Mapping[str, Key]) -> bool:
+    """Whether two sets of settings differ only in what a recipe's run may change on a resume."""
+    free = Is.FREE_ON_RESUME | Is.LENGTH | Is.LAYOUT | Is.MODEL
+    return all(saved.get(name) == now[name] for name in now if not keys.get(name, Key()).traits & free)
 
 
 def _is_stored(data: Any) -> bool:
@@ -133,27 +141,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
     settings["use_chat_template"] = is_chat
     settings |= {key: _names(value) for key, value in trainer.given.items() if key in CODE_KEYS and value}
     settings |= {key: as_list(settings[key]) for key in ("reward_funcs", "step_reward_funcs") if key in settings}
-    settings |= _plain(without_secrets(conceal(saved_settings(trainer.args))))  # also those added in place
+    settings |= saved_settings(trainer.args)
     for key in ("advantage", "surrogate"):
         if isinstance(method := getattr(trainer.args, key), Method):
             file, function = split_function(method)
             settings[key] = _place(file) + function if function else name_for(method.function)
     return settings | {"output_dir": os.path.abspath(trainer.args.output_dir)}
-
-
-def _plain(value: Any) -> Any:
-    """As a recipe would say it. An object that no recipe can hold is left out."""
-    if isinstance(value, dict):
-        return {str(key): plain for key, item in value.items() if (plain := _plain(item)) is not None or item is None}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, str | os.PathLike):
-        return str(value)
-    return value if isinstance(value, int | float) else None
 
 
 def _names(given: Any) -> Any:
@@ -175,7 +168,7 @@ def _model_settings(trainer: Any) -> dict[str, Any]:
     if isinstance(trainer.model, PeftModel):
         adapter = trainer.model.active_peft_config
         frozen = next((weight for weight in base.parameters() if _is_frozen_matrix(weight)), None)
-        settings |= {"use_peft": True, "dtype": _plain(base.dtype if frozen is None else frozen.dtype)}
+        settings |= {"use_peft": True, "dtype": plain(base.dtype if frozen is None else frozen.dtype)}
         settings |= {"lora_r": adapter.r, "lora_alpha": adapter.lora_alpha} if hasattr(adapter, "lora_alpha") else {}
     quantization = getattr(base.config, "quantization_config", None)
     if getattr(quantization, "load_in_4bit", False):

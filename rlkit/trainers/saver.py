@@ -1,5 +1,6 @@
 """How TRL's trainer records, saves and uploads: only whole files, never over a user's, and a stated list to the Hub."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ from rlkit.store.public import public_content
 from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.recorder import Recorder
 from rlkit.trainers.run_record import note_saved, recorded_run
+from rlkit.trainers.state_file import StateFile
 
 ELSEWHERE = "or choose another `output_dir`"
 # All that goes to the Hub, apart from a recipe and the checkpoints that `hub_strategy` asks for.
@@ -36,12 +38,15 @@ UPLOADED = (*MODEL_FILES, *(f"critic/{name}" for name in WEIGHTS), CARD)
 @contextmanager
 def swapped(settings: Any, **values: Any) -> Iterator[None]:
     """For a while, the object has these attributes. They are set as they are, and not concealed."""
-    usual = {name: getattr(settings, name) for name in values}
-    vars(settings).update(values)
+    own = vars(settings)
+    usual = {name: own[name] for name in values if name in own}
+    own.update(values)
     try:
         yield
     finally:
-        vars(settings).update(usual)
+        for name in values.keys() - usual.keys():
+            own.pop(name, None)
+        own.update(usual)
 
 
 def checkpoint_names(run: Path) -> list[str]:
@@ -78,6 +83,7 @@ class Saving(trl.GRPOTrainer):
     # The record of the run
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self._saved_at, self._saved_step, self._state_file = time.monotonic(), 0, StateFile()
         with ExitStack() as stack:
             World.current().on_main(lambda: self._start_recording(stack, resume_from_checkpoint))
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -175,25 +181,44 @@ class Saving(trl.GRPOTrainer):
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._checkpoint_draft or super()._get_output_dir(trial))
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self.args.save_minutes and self.args.save_strategy != "no" and not self.control.should_training_stop:
+            is_due = time.monotonic() > self._saved_at + 60 * self.args.save_minutes
+            if World.current().all_gather(is_due and self._saved_step != self.state.global_step)[0]:
+                self._write_checkpoint(self.model_wrapped, None, timed=True)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._write_checkpoint(model, trial, timed=False)
+
+    def _write_checkpoint(self, model: nn.Module, trial: Any, timed: bool) -> None:
+        """Which steps get a `timed` one is chance, so it is never the best checkpoint, and is not uploaded."""
         args, state, name = self.args, self.state, f"checkpoint-{self.state.global_step}"
         with self.drafting("checkpoint", [f"{name}/*"], by_name=True) as draft:
             World.current().wait()
-            # transformers would delete older checkpoints, and upload this one, before it is complete.
-            with swapped(args, save_total_limit=None, push_to_hub=False), swapped(self, _checkpoint_draft=draft):
+            with (
+                # transformers would delete older checkpoints, and upload this one, before it is complete.
+                swapped(args, save_total_limit=None, push_to_hub=False),
+                swapped(self, _checkpoint_draft=draft),
+                swapped(state, best_global_step=None if timed else state.best_global_step),
+                swapped(state, save_to_json=lambda _: None),
+            ):
                 super()._save_checkpoint(model, trial)
             self.save_progress(draft / name)
             World.current().wait()
             if state.best_model_checkpoint == str(draft / name):
                 state.best_model_checkpoint = str(self.ledger.folder / name)
             if args.should_save:
-                state.save_to_json(draft / name / "trainer_state.json")
-                checkpoints.seal(draft / name, self.layout())
-        if args.push_to_hub:
+                self._state_file.write(state, draft / name / "trainer_state.json")
+                checkpoints.seal(draft / name, {**self.layout(), "timed": timed})
+        if args.push_to_hub and not timed:
             self._push_from_checkpoint(str(self.ledger.folder / name))
+        if args.should_save:
+            checkpoints.drop_timed(self.ledger.folder, name)
         self._prune(args.save_total_limit or None)
         self._note_saved(name)
         World.current().wait()
+        self._saved_at, self._saved_step = time.monotonic(), state.global_step
 
     def _prune(self, limit: int | None) -> None:
         if self.args.should_save:

@@ -1,6 +1,7 @@
 """Hooks into the constructor, the optimizer loop and the logs of TRL's trainer."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -58,6 +59,7 @@ class TRLBase(Saving, _BelowTRL, ABC):
     control: transformers.TrainerControl
     _metrics: dict[str, dict[str, list[float]]]
     _pending_logs: dict[str, Any] | None = None
+    evaluation_due = False  # this step's has begun and not ended, so a checkpoint from now still lacks it
 
     def constructing(self, args: GRPOConfig, start: Start) -> AbstractContextManager[None]:
         """Show TRL's constructor the credentials that it needs, and hide the settings that rlkit has acted on."""
@@ -115,10 +117,31 @@ class TRLBase(Saving, _BelowTRL, ABC):
             self._tr_loss.fill_(pending["loss"])
             self._globalstep_last_logged: int = pending["since"]
             self._pending_logs = None
+        self._catch_up()
         if self.is_done():  # resumed from the last step's checkpoint, where transformers would take one step more
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._catch_up()  # no epoch runs if the checkpoint is from the end of the last
+        return super()._finalize_training(*args, **kwargs)
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        self.evaluation_due = self.evaluation_due or not skip_scheduler  # which only `eval_on_start` skips
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+        self.evaluation_due = self.evaluation_due and skip_scheduler
+        return metrics
+
+    def _catch_up(self) -> None:
+        """Make the evaluation that a reward failed in, and let the step compete for the best checkpoint."""
+        if self.evaluation_due:
+            args, control = self.args, self.control
+            every, step = self.state.save_steps, self.state.global_step
+            is_saved = args.save_strategy == "steps" and (self.is_done() or (every > 0 and step % every == 0))
+            is_saved |= args.save_strategy == "epoch" == args.eval_strategy
+            control.should_log, control.should_evaluate, control.should_save = False, True, is_saved
+            self._maybe_log_save_evaluate(self._tr_loss, None, self.model_wrapped, None, 0, None, time.time())
 
     # Logging
 

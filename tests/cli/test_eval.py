@@ -4,8 +4,10 @@ import json
 from statistics import mean
 
 import pytest
+from scipy import stats
 
 from tests.kit.commands import lines, rlkit, write_recipe
+from tests.kit.models import save_tiny
 
 # Named so that it counts as the check of an answer.
 LENIENT = "def accuracy(completions, **_):\n    return [float(any(map(str.isdigit, text[:2]))) for text in completions]"
@@ -44,3 +46,57 @@ def test_a_run_a_checkpoint_and_a_base_model(tmp_path, tiny_llama, capsys, setti
     assert rlkit("eval", tmp_path / "rnu") == 2 and "is no run" in capsys.readouterr().err
     data = ["--eval_dataset_name", tmp_path / "test.jsonl", "--max_completion_length", 4, "--output", tmp_path]
     assert evaluate(capsys, tiny_llama, *data)[0]["n"] == 6
+
+
+def compare(capsys, *arguments):
+    capsys.readouterr()
+    assert rlkit("eval", *arguments, "--json") == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_two_models_are_scored_on_the_same_prompts_by_the_same_reward(tmp_path, tiny_llama, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    length = f"{LENIENT}\ndef length(completions, **_):\n    return [len(text) / 2 for text in completions]"
+    recipe = write_recipe(tmp_path, tiny_llama, length, reward_funcs=["mine.py:accuracy", "mine.py:length"])
+    assert rlkit("train", recipe) == 0
+    # The other run has another reward and another length limit, and has trained on two of the held-out prompts.
+    (tmp_path / "leaky.jsonl").write_text("".join(f'{{"prompt": "{n}+1=", "solution": "0"}}\n' for n in range(12, 22)))
+    other = ["--reward_funcs", "accuracy", "--max_completion_length", 3, "--use_peft", "--dataset_name", "leaky.jsonl"]
+    assert rlkit("train", recipe, *other, "--output_dir", "other") == 0
+
+    result = compare(capsys, "run", "other")
+    answers = [row for row in lines(result["answers"]) if row["sample"] != "greedy"]
+    a, b = (
+        [mean(r["reward"] for r in answers if (r["model"], r["prompt"]) == (m, f"{n}+1=")) for n in range(22, 26)]
+        for m in "ab"
+    )
+    assert result["n"] == 4 and len(answers) == 32 and all("length" in row["rewards"] for row in answers)
+    interval, found = stats.ttest_rel(b, a).confidence_interval(), result["difference"]["reward"]
+    assert [found["mean"], found["low"], found["high"]] == pytest.approx([mean(b) - mean(a), *interval])
+    assert result["a"]["origin"]["code"] == result["b"]["origin"]["code"] != {}
+    assert result["a"]["origin"]["weights"] != result["b"]["origin"]["weights"]
+
+    # A plain model takes the run's recipe, on whichever side it stands.
+    stored, result = json.loads((tmp_path / "run" / "eval.json").read_text()), compare(capsys, tiny_llama, "run")
+    assert result["difference"]["accuracy"]["mean"] == pytest.approx(
+        stored["after"]["accuracy"] - stored["before"]["accuracy"]
+    )
+    same = compare(capsys, "run", "run/checkpoint-4")["difference"]
+    assert same["reward"]["mean"] == 0 and same["accuracy"]["low"] < 0 < same["accuracy"]["high"]
+    assert rlkit("eval", "run", "other", "--k", 1) == 0 and "B - A" in capsys.readouterr().out
+    assert rlkit("eval", "run", "other", "run") == 2
+
+
+def test_a_run_is_not_scored_as_another_model_and_keeps_its_checker(tmp_path, tiny_llama, capsys):
+    rewards = LENIENT.replace("accuracy", "exact") + "\n" + LENIENT.replace("accuracy", "other")
+    keys = {"reward_funcs": ["mine.py:exact", "mine.py:other"], "success_reward": "exact", "max_steps": 1}
+    keys |= {"eval_dataset_name": None, "test_split_size": 2}
+    assert rlkit("train", write_recipe(tmp_path, tiny_llama, rewards, **keys)) == 0
+    run, mine = tmp_path / "run", tmp_path / "mine.py"
+    whole, one = evaluate(capsys, run)[0], evaluate(capsys, run, "--reward_funcs", f"{mine}:exact")[0]
+    assert (one["accuracy"], one["pass@4"]) == (whole["accuracy"], whole["pass@4"])
+    assert rlkit("eval", run, "--reward_funcs", f"{mine}:other") == 0
+    assert "`success_reward` was exact" in capsys.readouterr().err
+    assert evaluate(capsys, run, "--test_split_size", 5)[0]["n"] == 2  # it has trained on the other three
+    assert rlkit("eval", run, "--model_name_or_path", save_tiny(tmp_path / "other", seed=3)) == 2
+    assert "is not the model that the run started from" in capsys.readouterr().err

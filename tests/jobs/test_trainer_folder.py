@@ -228,3 +228,15 @@ def test_a_failure_and_a_model_that_was_not_saved_are_told(tiny_llama):
     trainer_of(tiny_llama, max_steps=1, save_strategy="no").train()
     with pytest.raises(InputError, match=r"Call `trainer.save_model\(\)`"):
         rlkit.load("out").export("model")
+
+
+def test_a_resume_keeps_the_starting_score_unless_something_else_would_give_it(tiny_llama):
+    trainer = trainer_of(tiny_llama, eval_on_start=True, eval_strategy="steps", eval_steps=2)
+    trainer.train()
+    first = rlkit.load("out").scores
+    trainer_of(tiny_llama, eval_on_start=True, eval_strategy="steps", eval_steps=2, max_steps=4).train(True)
+    assert rlkit.load("out").scores["before"] == first["before"] and "after" in rlkit.load("out").scores
+    assert json.loads(Path("out/eval.earlier.json").read_text()) == first
+    trainer_of(tiny_llama, eval_strategy="steps", eval_steps=2, max_steps=6, temperature=0.5).train(True)
+    assert list(rlkit.load("out").scores) == ["after"]
+    assert json.loads(Path("out/eval.earlier.json").read_text())["before"] == first["before"]

@@ -63,6 +63,11 @@ PINS = {
     ),
     "_run_epoch": takes(lambda: transformers.Trainer._run_epoch, "self model epoch"),
     "_finalize_training": says(transformers.Trainer._finalize_training, "self.args.save_total_limit == 1"),
+    "_maybe_log_save_evaluate": takes(
+        lambda: transformers.Trainer._maybe_log_save_evaluate,
+        "self tr_loss grad_norm model trial epoch ignore_keys_for_eval start_time",
+    ),
+    "_evaluate": takes(lambda: transformers.Trainer._evaluate, "self trial ignore_keys_for_eval skip_scheduler"),
     "_load_best_model": says(transformers.Trainer._finalize_training, "self._load_best_model()"),
     "_push_from_checkpoint": takes(lambda: transformers.Trainer._push_from_checkpoint, "self checkpoint_folder"),
     "_finish_current_push": says(transformers.Trainer._finish_current_push, "self.push_in_progress.wait_until_done()"),

@@ -1,18 +1,14 @@
-"""Run the monitors during training, and keep the best model."""
+"""Run the monitors during training."""
 
-import math
 from typing import Any
 
-from datasets import Dataset
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from rlkit.common.terminal import note
 from rlkit.common.world import World
 from rlkit.jobs.alarms import new_alarms
 from rlkit.jobs.history import History
-from rlkit.store.atomic import read_json, write_json
 from rlkit.store.run_folder import RunFolder
-from rlkit.trainers.grpo_trainer import GRPOTrainer
 
 
 class Watcher(TrainerCallback):
@@ -47,24 +43,3 @@ class Watcher(TrainerCallback):
         if self.stop_on and (reasons := World.current().all_gather(reasons)[0]):
             self.stopped_by = reasons[0]
             control.should_save = control.should_training_stop = True
-
-
-class BestKeeper(TrainerCallback):
-    """At each evaluation, scores prompts that the final score does not use, and saves the best model in best/."""
-
-    def __init__(self, trainer: GRPOTrainer, folder: RunFolder, prompts: Dataset) -> None:
-        self.trainer, self.prompts = trainer, prompts
-        self.record = folder.path / "best" / "best.json"
-
-    def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        metrics = self.trainer.evaluate_prompts(self.prompts).metrics
-        name = "accuracy" if "accuracy" in metrics else "reward"
-        improved = metrics[name] > read_json(self.record).get("score", -math.inf)  # which NaN never is
-        if not World.current().all_gather(improved)[0]:
-            return
-        with self.trainer.drafting("best", replaces=["best/*"]) as draft:
-            self.trainer.write_model(draft / "best", with_critic=False)
-            if state.is_world_process_zero:
-                facts = {"step": state.global_step, "metric": name, "score": metrics[name], "n": metrics["n"]}
-                write_json(draft / "best" / "best.json", facts)
-        World.current().wait()
