@@ -16,7 +16,7 @@ class StateFile:
     _encoded: list[str] = field(default_factory=list)
 
     def write(self, state: TrainerState, path: Path) -> None:
-        lines = state.log_history or []
+        lines: list[dict[str, Any]] = state.log_history or []
         if lines is not self._log or len(lines) < len(self._encoded):
             self._log, self._encoded = lines, []
         self._encoded += map(json.dumps, lines[len(self._encoded) :])

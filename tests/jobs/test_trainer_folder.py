@@ -187,7 +187,8 @@ def test_a_second_training_moves_the_logs_aside_and_a_resume_continues_them(tiny
     trainer_of(tiny_llama, seed=7, max_steps=3).train("out/checkpoint-1")
     resumed = rlkit.load("out").metrics
     assert list(resumed.step) == [1, 2, 3] and resumed.seconds[0] == run.metrics.seconds[0]
-    assert lines("out/metrics.earlier.jsonl") == earlier
+    *first_run, replaced = lines("out/metrics.earlier.jsonl")
+    assert first_run == earlier and replaced["step"] == 2
     with pytest.raises(InputError, match="a trainer that was built in Python"):
         rlkit.train("recipe.yaml", output_dir="out")
 
