@@ -52,14 +52,15 @@ def prepare_arm(sweep: Sweep, name: str, tuned: Layer, processes: int, to_train:
 
 def stored_defaults(sweep: Sweep, name: str) -> dict[str, Any]:
     """In a sweep that an earlier rlkit began, new seeds and new arms read the data as the runs that are there."""
+    # sweep.json keeps them, since those runs may all be done again.
+    if (kept := read_json(sweep.output_dir / MANIFEST).get("old_defaults")) is not None:
+        return kept.get(name) or next(iter(kept.values()), {})
     own = sweep.arm_folders[name]
     places = [f"{arm}/{runs}/run.json" for arm in (own, "*") for runs in ("seed-*", "tuning/*/seed-*")]
     for file in (file for place in places for file in sorted(sweep.output_dir.glob(place))):
         if defaults := defaults_of(RunFolder(file.parent)):
             return defaults
-    # Those runs may all have been done again since.
-    kept = read_json(sweep.output_dir / MANIFEST).get("old_defaults", {})
-    return kept.get(name) or next(iter(kept.values()), {})
+    return {}
 
 
 def _parts_left_off(sweep: Sweep, name: str, layers: list[Layer]) -> dict[str, Any]:

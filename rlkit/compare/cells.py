@@ -72,7 +72,7 @@ class Cell:
         if not change or change not in what:
             return ""
         held_out = settings["eval_dataset_name"] if change.startswith("held-out") else None
-        return f" They are read from {held_out or settings['dataset_name'] or settings['task']}."
+        return f" They are read from {name}." if (name := held_out or settings["dataset_name"]) else ""
 
     def _edited_code(self, record: Record) -> str | None:
         """A run that went on after an edit is not the run that the edited file gives."""

@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -103,6 +105,22 @@ def test_a_run_that_went_on_after_an_edit_or_was_half_deleted_is_out_of_date(tmp
         api.sweep(path, max_steps=2)
     api.sweep(path, max_steps=2, overwrite=True)
     assert list(api.load(own).metrics.reward) == [5, 5]
+
+
+def test_a_released_sweep_is_redone_where_a_correction_applies_and_goes_on_reading_its_data_as_it_did(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "store" / "release_0_2", tmp_path / "project"))
+    folder = Path("sweep")
+    before, data = written(folder), RunFolder(folder / "loss" / "seed-1").facts()["data_fingerprint"]
+    assert api.sweep("my_sweep.yaml", overwrite=True).summary["arms"][1]["n"] == 2
+    assert redone(folder, before) == {"reward/seed-1", "reward/seed-2"}
+    api.sweep("my_sweep.yaml", overwrite=True, temperature=0.5)  # which leaves no run of that release
+    before = written(folder)
+    api.sweep("my_sweep.yaml", temperature=0.5)
+    assert written(folder) == before and {RunFolder(folder / run).facts()["data_fingerprint"] for run in before} == {
+        data
+    }
 
 
 def test_an_edit_while_the_sweep_runs_is_refused(tmp_path, tiny_llama):
