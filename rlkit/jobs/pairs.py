@@ -11,7 +11,8 @@ from rlkit.common.declarations import Is
 from rlkit.common.errors import InputError
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.data.data_settings import DataSettings
-from rlkit.jobs.targets import SPLIT_KEYS, Target, _question, has_recipe, run_of
+from rlkit.data.overlap import Question
+from rlkit.jobs.targets import SPLIT_KEYS, Target, has_recipe, run_of
 from rlkit.recipe.key_sets import keys_with
 from rlkit.recipe.recipe import peek
 from rlkit.rollouts.samplers import SAMPLING_KEYS
@@ -80,7 +81,7 @@ def _rows_by_problem(prompts: Dataset) -> dict[tuple[str, int], int]:
     """A problem that is there twice gets two numbers."""
     rows, seen = {}, Counter[str]()
     for index, row in enumerate(prompts):
-        problem = ascii([_question(row.pop("prompt")), sorted(row.items())])
+        problem = ascii([Question.of({"prompt": row.pop("prompt")}).text, sorted(row.items())])
         seen[problem] += 1
         rows[problem, seen[problem]] = index
     return rows

@@ -88,10 +88,14 @@ def _go_on(folder: RunFolder, recipe: Recipe, facts: dict[str, Any], step: int) 
     record, code = folder.record(), code_fingerprints(recipe)
     if record.awaits_upgrade:
         facts = facts | {"old_defaults": folder.old_defaults(survey)} | _corrections(record.uncorrected, step)
-    if columns := record.changed_columns(facts):
+    columns, had_overlap = record.changed_columns(facts), record.scored_training_prompts(facts)
+    if had_overlap:
+        note(f"The run's held-out scores up to step {step} include repeated or training prompts. Later ones do not.")
+    elif columns:
         note(f"The run's prompts and answers are the same, but its {columns}. Rewards get what the file holds.")
     # After a change the starting model is scored again, so that one reward scores both sides.
-    folder.rewind(step, keeps_before=not (edited_files(record.facts, code) or columns or record.scored_without))
+    is_changed = edited_files(record.facts, code) or columns or had_overlap or record.scored_without
+    folder.rewind(step, keeps_before=not is_changed)
     changed = {key: recipe.settings[key] for key in (*LENGTH_KEYS, *PATH_KEYS, *READING_KEYS)}
     folder.save_settings(record.settings | changed, record.facts.get("detected", {}))
     folder.start(**facts, **code_history(record.facts, code, step))

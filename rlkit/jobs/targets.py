@@ -1,5 +1,6 @@
 """What `rlkit eval` is asked to score, and on which prompts."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ from rlkit.common.python_objects import is_object_name
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.config.grpo import GRPOConfig
 from rlkit.data.data_settings import DataSettings
-from rlkit.data.prompts import load_prompts
+from rlkit.data.overlap import Question, Reads, Row, in_training
+from rlkit.data.prompts import blank_prompt, load_prompts
 from rlkit.data.survey import survey
 from rlkit.recipe.bundled import bundled
 from rlkit.recipe.identity import code_fingerprints, data_facts, source_digest
-from rlkit.recipe.inputs import Prepared, prepare
+from rlkit.recipe.inputs import Prepared, prepare, reads_of
 from rlkit.recipe.key_sets import KEYS
 from rlkit.recipe.recipe import Recipe, load_recipe, peek
 from rlkit.store import checkpoints
@@ -121,7 +123,7 @@ def find_target(name: str, overrides: Layer) -> Target:
     prompts = prepared.prompts.heldout or prepared.prompts.train if other_data else _own_prompts(prepared, run)
     were_seen = False
     if prompts and run and (other_data or overrides.keys() & SPLIT_KEYS):
-        new = _unseen(prompts, run, prepared.prompts.notes)
+        new = _unseen(prompts, run, reads_of(prepared.environments), prepared.prompts.notes)
         prompts, were_seen = new or prompts, not new  # if it has seen them all, the user means to score those
     prompts = prompts and prompts.take(min(len(prompts), recipe.data.max_eval_samples))
     if not prompts:
@@ -136,7 +138,10 @@ def find_target(name: str, overrides: Layer) -> Target:
             f"without their start, run `rlkit eval {source} --model_name_or_path MODEL`."
         )
     record, notes = RunFolder(run).record(), prepared.prompts.notes
-    if not overrides and record.held_out_has_changed(data_facts(prepared)):
+    data = {} if overrides else data_facts(prepared)
+    if record.scored_training_prompts(data):
+        notes.append("The run's eval.json includes repeated or training prompts, which these scores leave out.")
+    elif data and record.held_out_has_changed(data):
         notes.append("Warning: the held-out data has changed since the run was scored on it.")
     if corrections := in_words(record.scored_without):
         notes.append(f"These scores can differ from those in the run's eval.json, since {corrections}.")
@@ -194,11 +199,10 @@ def _own_prompts(prepared: Prepared, run: Path | None) -> Dataset | None:
     if not RunFolder(run).record().was_split_otherwise(fingerprint(prompts.train)):
         return prompts.heldout
     every_row = concatenate_datasets([rows for rows in (prompts.heldout, prompts.spare, prompts.train) if rows])
-    trained = _trained_questions(run)
-    unseen: dict[str, int] = {}
-    for row, prompt in enumerate(every_row["prompt"]):
-        if _question(prompt) not in trained:
-            unseen.setdefault(_question(prompt), row)
+    rows, unseen = list(every_row), dict[Question, int]()
+    for number, is_trained in enumerate(in_training(rows, _training_rows(run))):
+        if not is_trained:
+            unseen.setdefault(Question.of(rows[number]), number)
     return every_row.select([*unseen.values()][: prepared.recipe.data.max_eval_samples])
 
 
@@ -214,31 +218,26 @@ def started_elsewhere(run: Path, recipe: Recipe) -> bool:
     return bool(before) and source_digest(key, model.model_name_or_path, model.model_revision) not in (before, None)
 
 
-def _unseen(prompts: Dataset, run: Path, notes: list[str]) -> Dataset:
+def _unseen(prompts: Dataset, run: Path, reads: Reads | None, notes: list[str]) -> Dataset:
     try:
-        trained = _trained_questions(run)
+        trained = _training_rows(run)
     except InputError:
         notes.append("The run's own data cannot be read here, so prompts that it trained on are not left out.")
         return prompts
-    new = [row for row, prompt in enumerate(prompts["prompt"]) if _question(prompt) not in trained]
+    new = [row for row, is_trained in enumerate(in_training(list(prompts), trained, reads)) if not is_trained]
     if seen := len(prompts) - len(new):
         left_out = ", and are left out" if new else ""
         notes.append(f"{seen} of these {len(prompts)} prompts are in the run's training data{left_out}.")
     return prompts.select(new)
 
 
-def _trained_questions(run: Path) -> set[str]:
-    data = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING, "rlkit eval")]).data
+def _training_rows(run: Path) -> Iterable[Row]:
+    recipe = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING, "rlkit eval")])
+    data, blank = recipe.data, blank_prompt(as_chat=False) if recipe.run.environment else None
     if data.test_split_size and (split := RunFolder(run).record().own_split):
-        every_prompt = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train["prompt"])
-        return set(map(_question, split(every_prompt, data.test_split_size)))
-    return set(map(_question, load_prompts(data).train["prompt"]))
-
-
-def _question(prompt: Any) -> str:
-    """The same for a text and for that text as a user's message, whatever its spacing."""
-    texts = [prompt] if isinstance(prompt, str) else [m["content"] for m in prompt if m["role"] != "system"]
-    return " ".join(" ".join(map(str, texts)).split())
+        every_row = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train)
+        return split(every_row, data.test_split_size)
+    return load_prompts(data, blank=blank).train
 
 
 def run_of(path: Path) -> Path | None:

@@ -43,9 +43,15 @@ class Record:
         """Which prompts or answers differ, in words that follow "a run whose". `data` has today's fingerprints."""
         if self.facts["data_fingerprint"] != data["data_fingerprint"]:
             return "`dataset_name` had other prompts or answers"
-        if self.facts.get("held_out_fingerprint", data["held_out_fingerprint"]) != data["held_out_fingerprint"]:
+        held_out = self.facts.get("held_out_fingerprint", data["held_out_fingerprint"])
+        if held_out != data["held_out_fingerprint"] and not self.scored_training_prompts(data):
             return "held-out data had other prompts or answers, so its scores could not be compared"
         return None
+
+    def scored_training_prompts(self, data: dict[str, Any]) -> bool:
+        """Whether its held-out rows differ from today's only because an earlier rlkit left out fewer of them."""
+        earlier = data.get("earlier_held_out_fingerprint")
+        return bool(self.awaits_upgrade and earlier) and self.facts.get("held_out_fingerprint", earlier) == earlier
 
     def changed_columns(self, data: dict[str, Any]) -> str | None:
         """The same for the data's other columns."""

@@ -18,6 +18,7 @@ from torch import nn
 from rlkit.common.declarations import Is, Key
 from rlkit.common.lists import as_list
 from rlkit.common.python_objects import MODULE, name_for
+from rlkit.common.secrets import reveal
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.key_lookup import keys_of, library_class
 from rlkit.config.launch import zero_stage
@@ -25,6 +26,8 @@ from rlkit.config.saved_settings import plain, saved_settings
 from rlkit.data.prompts import blank_prompt
 from rlkit.policy.adapters import base_of
 from rlkit.policy.model_files import equals_its_files, model_digest
+from rlkit.rollouts.chat_tokenizer import ChatTokenizer
+from rlkit.rollouts.prompt_form import prompt_form
 from rlkit.store import checkpoints
 from rlkit.store.file_names import RUN_FILES, earlier_name
 from rlkit.store.fingerprints import fingerprint, of_code
@@ -99,6 +102,7 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "adapter_given": trainer.given["adapter_given"],
         "folder": os.path.abspath(folder.path),
         "chat_prompts": trainer.given["chat_prompts"],
+        "prompt_form": _prompt_form(trainer),
         "source_fingerprints": {"model_name_or_path": [_start_digest(trainer.model, settings)]},
         "trained_start": earlier.get("trained_start") if goes_on else _trained_start(trainer),
         "data_fingerprint": _fingerprint(trainer.train_dataset),
@@ -126,6 +130,13 @@ def _has_the_same(saved: dict[str, Any], now: dict[str, Any], keys: Mapping[str,
 def _is_stored(data: Any) -> bool:
     """Only such data is read here. Reading a stream or a transform could use it up, or draw random numbers."""
     return isinstance(data, Dataset) and data.format["type"] is None and "prompt" in data.column_names
+
+
+def _prompt_form(trainer: Any) -> dict[str, Any]:
+    if not _is_stored(trainer.train_dataset):
+        return {}
+    chat = ChatTokenizer(trainer.processing_class, reveal(trainer.args.chat_template_kwargs or {}))
+    return prompt_form(trainer.train_dataset, chat, trainer.task.environments)
 
 
 def _fingerprint(data: Any) -> str | None:

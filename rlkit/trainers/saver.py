@@ -24,7 +24,7 @@ from rlkit.store import checkpoints
 from rlkit.store.atomic import checkpoints_in, writing
 from rlkit.store.file_names import MODEL_FILES, TRAINING_STATE, WEIGHTS
 from rlkit.store.ledger import CARD, Ledger
-from rlkit.store.public import public_content
+from rlkit.store.public import public_checkpoint, public_content
 from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.recorder import Recorder
 from rlkit.trainers.run_record import note_saved, recorded_run
@@ -304,10 +304,10 @@ class Saving(trl.GRPOTrainer):
     def _upload(
         self, folder: Path, names: list[str], message: str | None, place: str | None = None, **options: Any
     ) -> Any:
-        """`place` is for a whole checkpoint, whose files go up as they are, since it lists their digests."""
+        """`place` is the folder on the Hub for a whole checkpoint."""
         token, revision = options.pop("token", None), options.pop("revision", None)
         files: Mapping[str, Path | bytes] = (
-            {f"{place}/{name}": folder / name for name in names}
+            {f"{place}/{name}": content for name, content in public_checkpoint(folder, names).items()}
             if place
             else {name: public_content(folder / name) for name in names}
         )

@@ -100,3 +100,16 @@ def test_a_run_is_not_scored_as_another_model_and_keeps_its_checker(tmp_path, ti
     assert evaluate(capsys, run, "--test_split_size", 5)[0]["n"] == 2  # it has trained on the other three
     assert rlkit("eval", run, "--model_name_or_path", save_tiny(tmp_path / "other", seed=3)) == 2
     assert "is not the model that the run started from" in capsys.readouterr().err
+
+
+def test_other_data_is_compared_with_the_runs_on_what_its_environment_reads(tmp_path, tiny_llama):
+    game = "import rlkit\nclass Game(rlkit.TextEnvironment):\n    def reset(self, level): return f'level {level}'\n"
+    game += "    def step(self, text): return '', float(len(text)), True\n"
+    settings = {"environment": "mine.py:Game", "max_turns": 1, "reward_funcs": None, "eval_dataset_name": None}
+    recipe = write_recipe(tmp_path, tiny_llama, game, max_steps=1, **settings)
+    for name, levels in (("train", range(4)), ("other", range(2, 7))):
+        rows = [json.dumps({"level": level, "id": f"{name}{level}"}) for level in levels]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
+    assert rlkit("train", recipe) == 0
+    assert rlkit("eval", tmp_path / "run", "--k", 1, "--dataset_name", tmp_path / "other.jsonl") == 0
+    assert len(lines(tmp_path / "run" / "evaluations" / "answers-1.jsonl")) == 3

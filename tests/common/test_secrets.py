@@ -17,6 +17,7 @@ from pyarrow import parquet
 from rlkit import GRPOConfig
 from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, reveal, without_secrets
+from rlkit.store import checkpoints
 from tests.kit.commands import REWARDS, command, environment, rlkit, run, warm_python, write_recipe
 from tests.kit.hub import mock_hub
 from tests.kit.models import save_tiny, tiny
@@ -103,7 +104,7 @@ def test_a_secret_in_every_place_that_takes_one_is_nowhere_afterwards(tmp_path, 
     )
     assert {"Bearer hf_sEcReT1", "Bearer hf_sEcReT7"} <= hub.logins and (outputs / "tracked").stat().st_size
     uploaded = [pair for commit in hub.commits for pair in commit.items()]
-    assert any(name == "last-checkpoint/training_args.bin" for name, _ in uploaded)
+    assert any(name == "last-checkpoint/trainer_state.json" for name, _ in uploaded)
     everything = [("printed", printed.encode()), *contents(outputs), *uploaded, *(("sent", b) for b in hub.bodies)]
     assert [name for name, content in everything if b"sEcReT" in content] == []
 
@@ -156,6 +157,7 @@ def test_an_upload_holds_the_stated_files_and_only_whole_checkpoints(tmp_path, t
 @pytest.mark.parametrize("from_python", [False, True])
 def test_no_local_path_is_uploaded_or_exported(tmp_path, hub, from_python):
     pushing = {"push_to_hub": True, "hub_token": "hf_made_up", "save_steps": 1, "max_steps": 1, "hub_always_push": True}
+    pushing |= {"hub_strategy": "checkpoint", "save_strategy": "steps"}
     base = save_tiny(tmp_path / "base")
     if from_python:
         adapter = {"peft_config": LoraConfig(target_modules=["q_proj"])}
@@ -169,6 +171,10 @@ def test_no_local_path_is_uploaded_or_exported(tmp_path, hub, from_python):
     exported = [(path.name, path.read_bytes()) for path in (tmp_path / "model").rglob("*") if path.is_file()]
     assert [name for name, content in uploaded + exported if str(tmp_path).encode() in content] == []
     assert json.loads(dict(uploaded)["adapter_config.json"])["base_model_name_or_path"] == "base"
+    for name, content in uploaded:
+        (tmp_path / "downloaded" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "downloaded" / name).write_bytes(content)
+    assert checkpoints.damage(tmp_path / "downloaded" / "last-checkpoint") is None
     assert json.loads((tmp_path / "run" / "adapter_config.json").read_text())["base_model_name_or_path"] == base
 
 

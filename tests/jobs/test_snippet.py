@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from datasets import Dataset
 from transformers import GenerationMixin
 
 from rlkit.rollouts.samplers import PolicySampler
 from tests.kit.commands import ROOT, rlkit, write_recipe
 from tests.kit.models import CHAT, save_tiny, tokenizer
+from tests.kit.scripted import make_trainer
 from tests.kit.templates import words_for
 
 AWKWARD = 'Say "it\'s" \\n {{ 1 }}\n```\n""" + str(1 / 0) + """ caf\xe9'
@@ -102,6 +104,20 @@ def test_the_snippet_gives_the_trainers_ids(tmp_path, monkeypatch, sampled, temp
     (tmp_path / "mine.py").unlink()  # an export needs none of the user's code
     assert rlkit("export", tmp_path / "run", tmp_path / "model") == 0
     assert snippets_ids(tmp_path / "model", row | {"prompt": "1+1="}, monkeypatch) == sampled[0]
+
+
+def test_a_python_trainers_system_message_comes_from_its_data(tmp_path, tiny_llama, monkeypatch, sampled):
+    data = Dataset.from_list([{"prompt": [{"role": "system", "content": "be brief"}, USER]}] * 8)
+    given = {
+        "train_dataset": data,
+        "rollout_func": None,
+        "reward_funcs": lambda completions, **_: [1.0] * len(completions),
+    }
+    trainer = make_trainer(tmp_path / "run", tiny_llama, trainer_options=given, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    assert rlkit("export", tmp_path / "run", tmp_path / "model") == 0
+    assert snippets_ids(tmp_path / "model", {"prompt": "1+1="}, monkeypatch) == sampled[0]
 
 
 def test_the_rows_own_system_messages_stay_off_the_card(tmp_path, tiny_llama):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from datasets import Dataset
 
 from rlkit.data.survey import survey
 from rlkit.jobs.targets import find_target
@@ -18,6 +19,7 @@ from rlkit.recipe.flags import parse_overrides
 from rlkit.recipe.inputs import first_prompts, prepare
 from rlkit.recipe.recipe import load_recipe
 from rlkit.store.corrections import corrections_for
+from rlkit.store.fingerprints import fingerprint
 from rlkit.store.run_folder import RunFolder
 from tests.kit.commands import largest_difference, lines, rlkit, run
 
@@ -49,6 +51,20 @@ def test_it_is_scored_reported_and_exported_with_the_prompts_that_it_trained_on(
     Path("other.csv").write_text("prompt,solution\n50+1=,51\n")
     assert rlkit("eval", "run", "--k", 1, "--dataset_name", "other.csv") == 0
     assert [row["prompt"] for row in lines("run/evaluations/answers-2.jsonl")] == ["50+1="]
+
+
+def test_a_run_that_held_out_another_spelling_of_a_training_prompt_goes_on_without_it(capsys):
+    facts = json.loads(Path("run/run.json").read_text())
+    for name, prompt, key in (("train", "\xe9", "data_fingerprint"), ("test", "e\u0301", "held_out_fingerprint")):
+        rows = [*lines(f"{name}.jsonl"), {"prompt": prompt, "solution": "1000", "answer": "1"}]
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        facts[key] = fingerprint(Dataset.from_list([row | {"solution": row["answer"]} for row in rows]))
+    for name in ("run/run.json", "run/.rlkit/run.json"):  # as 0.2.0 would have recorded these files
+        Path(name).write_text(json.dumps(facts))
+    assert rlkit("eval", "run", "--k", 1) == 0 and "which these scores leave out" in capsys.readouterr().err
+    assert rlkit("train", "my.yaml") == 0 and "up to step 2 include repeated or training" in capsys.readouterr().err
+    scores = RunFolder(Path("run")).evaluation()
+    assert (scores["before"]["n"], scores["after"]["n"]) == (4, 4) and scores["before"]["examples"]
 
 
 @pytest.mark.parametrize("recipe", ["my.yaml", "run/recipe.yaml"])
