@@ -48,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     sweep.add_argument("--gpus", metavar="IDS", help="the GPUs to share out, such as 0,1,2,3 (default: all)")
     sweep.add_argument("--accelerate_config", "--accelerate-config", metavar="FILE", help="launch each run with it")
     sweep.add_argument("--shard", metavar="I/N", default="0/1", help="do only share I of N, counted from 0")
+    sweep.add_argument("--overwrite", action="store_true", help="delete the runs that are out of date, and redo them")
     sweep.add_argument("--gradients", action="store_true", help="train nothing: compare the arms' gradients")
     sweep.add_argument("--checkpoint", metavar="FOLDER", help="with --gradients, the weights to start from")
 

@@ -13,11 +13,13 @@ from rlkit.compare.sweep_file import Sweep, read_sweep
 
 def run(options: Namespace) -> int:
     if options.gradients:
+        if options.overwrite:
+            raise InputError("`--overwrite` has no effect with `--gradients`, which writes nothing. Leave it out.")
         checkpoint = Path(options.checkpoint) if options.checkpoint else None
         return _show_gradients(read_sweep(options.sweep, options.overrides), checkpoint)
     if options.checkpoint:
         raise InputError("`--checkpoint` goes with `--gradients`. To train from it, set `model_name_or_path`.")
-    flags = {name: getattr(options, name) for name in ("jobs", "gpus", "accelerate_config", "shard")}
+    flags = {name: getattr(options, name) for name in ("jobs", "gpus", "accelerate_config", "shard", "overwrite")}
     run_sweep(options.sweep, **flags, **options.overrides)
     return 0
 

@@ -14,8 +14,8 @@ from rlkit.recipe.recipe import Recipe
 from rlkit.store.atomic import checkpoints_in
 from rlkit.store.corrections import in_words
 from rlkit.store.record import Record
-from rlkit.store.run_folder import RunFolder
-from rlkit.store.sweep_folder import DISCARDED, run_path
+from rlkit.store.run_folder import DISCARDED, RunFolder
+from rlkit.store.sweep_folder import run_path
 
 FIX = "Pass `--overwrite` to delete those runs and do them again, or undo the change, or use another `output_dir`."
 

@@ -30,7 +30,7 @@ from rlkit.recipe.handover import hand_over
 from rlkit.store.atomic import read_json
 from rlkit.store.ledger import Ledger
 from rlkit.store.run_folder import RunFolder
-from rlkit.store.sweep_folder import MANIFEST, discard, has_begun, read_manifest, run_path, trial_folder, write_manifest
+from rlkit.store.sweep_folder import MANIFEST, has_begun, read_manifest, run_path, trial_folder, write_manifest
 
 # A tuning run is scored once, on prompts that the final comparison never uses.
 TUNING = layer_of({"eval_on_spare": True, "eval_strategy": "no", "eval_steps": None, "keep_best": False}, "the sweep")
@@ -77,7 +77,8 @@ class Stages:
             say(f"Deleting {counted(len(changes), 'run')} that {'is' if len(changes) == 1 else 'are'} out of date.")
             ledger.remove(ledger.owned(*REPORT_FILES, "figures/*"))
             for path in changes:
-                discard(path)
+                with RunFolder(path).locked():
+                    RunFolder(path).clear()
 
     def run(self, stage: str, cells: list[Cell], seeds: list[int], later: int = 0) -> None:
         todo = self._todo(cells, seeds)

@@ -88,7 +88,7 @@ def _put_back(owner: object, name: str, value: object) -> None:
 
 
 def _forget_user_files(imported_before: set[str]) -> None:
-    """The next call reads a recipe's `file.py` and its neighbours again, since they may be edited in between."""
+    """The next call reads a recipe's `file.py` and the modules beside it again, since they may be edited in between."""
     files = {
         name: Path(file)
         for name in sys.modules.keys() - imported_before
@@ -96,9 +96,10 @@ def _forget_user_files(imported_before: set[str]) -> None:
     }
     package = Path(__file__).parents[1]
     named = {name for name, file in files.items() if name.startswith("rlkit.") and not file.is_relative_to(package)}
-    folders = {files[name].parent for name in named}
+    folders = {files[name].parent for name in named} | {Path.cwd()}
     for name, file in files.items():
-        if name in named or (file.parent in folders and file.suffix == ".py"):
+        places = [folder.joinpath(*name.split(".")) for folder in folders if not file.is_relative_to(package)]
+        if name in named or any(file in (place.with_suffix(".py"), place / "__init__.py") for place in places):
             del sys.modules[name]
 
 

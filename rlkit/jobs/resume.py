@@ -20,7 +20,7 @@ from rlkit.recipe.recipe import Recipe, Source, load_recipe, peek
 from rlkit.store import checkpoints
 from rlkit.store.migrations import READING_KEYS
 from rlkit.store.record import Record
-from rlkit.store.run_folder import RunFolder
+from rlkit.store.run_folder import DISCARDED, RunFolder
 
 FIX = "Pass another `--output_dir`, or `--overwrite` to replace it."
 
@@ -105,7 +105,7 @@ def standing(folder: RunFolder, recipe: Recipe, data: dict[str, Any], fix: str =
         if folder.has_weights():
             raise InputError(f"{folder.path} holds a model or checkpoints that are not an rlkit run's. {fix}")
         return Standing()
-    if _never_began(folder, facts):
+    if facts.get("status") == DISCARDED or _never_began(folder, facts):
         return Standing()
 
     record = Record(facts, folder.settings())

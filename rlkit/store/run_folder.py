@@ -24,6 +24,7 @@ from rlkit.store.relocation import PATH_KEYS, relocated
 from rlkit.store.versions import is_outdated, refuse_newer, stamped
 
 LOGS = ("metrics", "rollouts", "alarms")
+DISCARDED = "discarded"  # the status of a run while its files are being deleted
 SAVED_WEIGHTS = ("checkpoint-*", "*.safetensors", "pytorch_model*.bin")
 logger = logging.getLogger("rlkit")
 
@@ -225,7 +226,10 @@ class RunFolder:
         self.ledger.remove(self.ledger.owned("run.json", *([] if self.evaluation() else ["eval.json"])))
 
     def clear(self) -> None:
-        """Delete what rlkit wrote here."""
+        """Delete what rlkit wrote here. run.json goes last, so that what a kill leaves is known for what it is."""
+        if self.wrote_facts():
+            write_json(self.facts_file, stamped(read_json(self.facts_file) | {"status": DISCARDED, "error": None}))
+        self.ledger.remove(name for name in self.ledger.owned("*") if name not in ("run.json", "recipe.yaml"))
         self.ledger.remove(self.ledger.owned("*"))
         (self.ledger.private / "run.json").unlink(missing_ok=True)
 

@@ -13,7 +13,6 @@ from rlkit.store.run_folder import RunFolder
 from rlkit.store.versions import is_outdated, refuse_newer, stamped
 
 MANIFEST = "sweep.json"
-DISCARDED = "discarded"  # the status of a run while its files are being deleted
 _REPORTS = re.compile(r"figures|summary\.(md|tex)|.*\.(json|csv|html)")
 
 
@@ -46,17 +45,6 @@ def trial_folder(arm: str, trial: str) -> str:
 def has_begun(run: Path) -> bool:
     """A run that was discarded leaves its folder behind."""
     return RunFolder(run).facts_file.is_file()
-
-
-def discard(run: Path) -> None:
-    """Delete rlkit's files of a run. Its description goes last, so that what a kill leaves is known for what it is."""
-    folder = RunFolder(run)
-    with folder.locked():
-        if folder.wrote_facts():
-            folder.update(status=DISCARDED, error=None)
-        description = (folder.facts_file.name, folder.recipe_file.name)
-        folder.ledger.remove(name for name in folder.ledger.owned("*") if name not in description)
-        folder.clear()
 
 
 def read_manifest(sweep: Path) -> dict[str, Any]:

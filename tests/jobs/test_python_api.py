@@ -106,9 +106,13 @@ def test_a_dict_that_is_edited_between_two_calls_is_another_setting_and_a_log_is
 
 
 def test_a_file_that_is_edited_between_two_calls_is_read_again(recipe, tmp_path):
-    (tmp_path / "mine.py").write_text("from level import LEVEL\ndigits = lambda prompts, **_: [LEVEL] * len(prompts)")
+    imports = "from level import LEVEL\nfrom parts.bonus import BONUS\n"
+    (tmp_path / "mine.py").write_text(f"{imports}digits = lambda prompts, **_: [(LEVEL + BONUS) / 2] * len(prompts)")
+    (tmp_path / "parts").mkdir()
     for level in ("0.5", "0.125"):
         (tmp_path / "level.py").write_text(f"LEVEL = {level}")
+        (tmp_path / "parts" / "__init__.py").touch()
+        (tmp_path / "parts" / "bonus.py").write_text(f"BONUS = {level}")
         assert rlkit.train(recipe, max_steps=1, overwrite=True).scores["after"]["reward"] == float(level)
 
 
