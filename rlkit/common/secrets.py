@@ -13,13 +13,13 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 # Such names also hold a tokenizer's marks and the names of columns, so the value has to look like a credential too.
-_LIKELY_NAME = re.compile(r"(token|key|auth|pass|pwd)$", re.IGNORECASE)
+_LIKELY_NAME = re.compile(r"(token|key|auth|pass|passphrase|pwd|cookie)s?(_?\d+)?$", re.IGNORECASE)
 _ORDINARY_NAME = re.compile(
-    r"(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end)_token"
-    r"|(answer|column|field|group|label|metric|prompt|reward|score|solution|sort|text)_key)$",
+    r"(^|_)((eos|bos|pad|unk|sep|cls|mask|stop|start|end|special)_tokens?"
+    r"|(answer|column|field|group|label|metric|prompt|reward|score|solution|sort|text)_keys?)$",
     re.IGNORECASE,
 )
-_LIKELY_VALUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=.:~-]{8,}|[A-Za-z]{20,}")
+_LIKELY_VALUE = re.compile(r"(Bearer |Basic |Token )?((?=.*\d)(?=.*[A-Za-z])(?![<\[{])\S{8,}|[A-Za-z]{20,})")
 # The forms in which the Hub, OpenAI, Anthropic, GitHub, Slack, AWS and Google issue theirs, and a JSON Web Token.
 _ISSUED = re.compile(r"(Bearer )?(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-|AKIA|AIza|eyJ)(?=.*[A-Za-z0-9]{16})[\w.-]+")
 _IN_URL = re.compile(r"(?<=://)([^/@\s]+)@|(?<=[?&])(?:\w*token|\w*key|password|secret)=([^&\s]+)&?", re.IGNORECASE)
@@ -50,7 +50,8 @@ def conceal(value: Any, key: Any = "") -> Any:
     """The setting with a `Secret` for each credential in it, at any depth. Without any, it is returned as it is."""
     named = bool(_NAME.search(str(key)))
     if isinstance(value, dict | list | tuple):
-        return _mapped(value, lambda name, item: conceal(item, key if named else name))
+        is_likely = _LIKELY_NAME.search(str(key))  # then its entries count under that name, unless theirs says more
+        return _mapped(value, lambda n, item: conceal(item, key if named or (is_likely and not _is_telling(n)) else n))
     if type(value) in (str, int) and value != "" and _is_credential(str(key), str(value)):
         remember(str(value))
         return Secret(MASK, value)
@@ -59,6 +60,15 @@ def conceal(value: Any, key: Any = "") -> Any:
             remember(login, login.partition(":")[2], parameter)
         return Secret(_IN_URL.sub("", value).rstrip("?&"), value)
     return value
+
+
+def _is_telling(name: Any) -> bool:
+    return any(pattern.search(str(name)) for pattern in (_NAME, _LIKELY_NAME))
+
+
+def could_be_credential(value: str) -> bool:
+    """By its form alone, whatever it is called."""
+    return bool(_LIKELY_VALUE.fullmatch(value))
 
 
 def _is_credential(name: str, value: str) -> bool:

@@ -45,6 +45,8 @@ def why_trained_apart(one: Record, other: Record) -> str | None:
         return f"their `{lengths[0]}` differs"  # as while a sweep's runs are being extended
     if one.facts.get("trained_start") != other.facts.get("trained_start"):
         return "one went on from the weights of its trainer's earlier `train()`"
+    if one.facts.get("begun_from") != other.facts.get("begun_from"):
+        return "they did not begin at the same `resume_from_checkpoint`"
     models = [{key: run.facts.get("source_fingerprints", {}).get(key) for key in MODEL_KEYS} for run in (one, other)]
     known = [{key: digests for key, digests in own.items() if digests and all(digests)} for own in models]
     return next((f"the files of their `{key}` differ" for key in _differing(known[0], known[1])), None)

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlkit.compare.table_files import as_latex, as_markdown, write_csv
 from rlkit.compare.tables import CSV_COLUMNS, TextTable, summary_tables
 from rlkit.store.atomic import write_json, write_text
 from rlkit.store.ledger import Ledger
+from rlkit.store.public import without_paths
 
 EXAMPLES_SHOWN = NAMED_ARMS = 4
 DATA_KEYS = ("dataset_name", "dataset_config", "task", "environment", "eval_dataset_name")
@@ -48,17 +50,19 @@ def write_report(study: Study, folder: Path) -> None:
         ]
         write_csv(draft / "samples.csv", ["prompt", "model", "completion", "reward"], answers)
 
-        page = _TEMPLATES.get_template("report.html.jinja").render(
+        page = _TEMPLATES.get_template(
+            "report.html.jinja"
+        ).render(
             title=study.title,
             lead=lead,
-            caveats=summary["caveats"],
+            caveats=without_paths(summary["caveats"], parts=2),  # the page is made to be passed on
             tables=tables,
-            about=_about(study),
+            about=without_paths(_about(study)),
             compares=len(study.arms) > 1,
             sequential=len(study.looks) > 1,
             margin=study.margin,
-            notices=[table for table in (unfinished, _alarms(study)) if table.rows],
-            settings=_settings(study),
+            notices=[replace(t, rows=without_paths(t.rows, parts=2)) for t in (unfinished, _alarms(study)) if t.rows],
+            settings=replace(settings := _settings(study), rows=without_paths(settings.rows)),
             examples=examples[:EXAMPLES_SHOWN],
             axes=AXES,
             figures={name: base64.b64encode(path.read_bytes()).decode() for name, path in figures.items()},

@@ -83,7 +83,7 @@ class Run(Record):
         place: float = 0
         for record in self.metrics:
             place = record.get(axis, place)
-            if record.get(logged) is not None:
+            if record.get(logged) is not None and not (metric and record["step"] < self.last_edit):
                 points[place] = record[logged]
         for side, place in (("before", 0), ("after", self.total(axis))):
             if metric and (value := score_in(self.evaluation.get(side, {}), metric)) is not None:

@@ -30,10 +30,13 @@ class BestKeeper(TrainerCallback):
         name = "accuracy" if "accuracy" in metrics else "reward"
         return {"metric": name, "score": metrics[name], "n": metrics["n"], "code_fingerprints": self.code}
 
-    def score_again(self) -> None:
-        """If other code chose the best so far. It replaces the trainer's weights, so a checkpoint must follow."""
+    def score_again(self, step: int) -> None:
+        """If other code chose the best so far. It replaces the trainer's weights, so the checkpoint must follow.
+
+        One from after the checkpoint's `step` is no longer a model of this run, and loses to the next evaluation.
+        """
         record, model = self._record(), self.trainer.model
-        if not record or record.get("code_fingerprints") == self.code:
+        if not record or record.get("code_fingerprints") == self.code or record["step"] > step:
             return
         say(f"Scoring {self.path} again, with the code as it is now.")
         with gathered(model, to_modify=True), unsharded_loading():
@@ -57,7 +60,7 @@ class BestKeeper(TrainerCallback):
         self.world.wait()
 
     def announce(self) -> None:
-        if (record := self._record()).get("score") is not None:
+        if (record := self._record()).get("score") is not None and record.get("code_fingerprints") == self.code:
             say(
                 f"The best model is in {self.path}: step {record['step']}, with {record['metric']} "
                 f"{record['score']:.3f} on the {record['n']} prompts that chose it. `rlkit eval {self.path}` scores it "

@@ -16,6 +16,7 @@ from rlkit.jobs.snippet import snippet
 from rlkit.policy.adapters import adapter_base
 from rlkit.recipe.key_sets import FIELDS, FREE_KEYS
 from rlkit.store import checkpoints
+from rlkit.store.atomic import read_json
 from rlkit.store.public import public_settings, public_value
 from rlkit.store.run_folder import RunFolder
 
@@ -51,7 +52,10 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
         base=base,
         algorithm=saved.get("algorithm") or "grpo",
         data=next((settings[key] for key in ("dataset_name", "task", "environment") if settings.get(key)), "unknown"),
-        steps=step or (facts.get("steps") if is_final and last_is_kept else None),
+        steps=step
+        or read_json(weights / "best.json").get("step")
+        or (facts.get("steps") if is_final and last_is_kept else None),
+        begun_from=facts.get("begun_from"),
         sides=[side for side in ("before", "after") if side in evaluation],
         prompts=evaluation and evaluation["after"]["n"],
         scores=evaluation and score_rows(evaluation),

@@ -19,6 +19,7 @@ from rlkit.jobs.targets import Target, find_target, run_of, without_its_start
 from rlkit.jobs.trainer_folder import is_trainers, known_start, require_objects, saved_weights
 from rlkit.policy.model_files import model_digest
 from rlkit.recipe.identity import code_fingerprints, source_facts
+from rlkit.recipe.recipe import peek
 from rlkit.store.atomic import write_json, write_lines
 from rlkit.store.fingerprints import of_columns
 from rlkit.store.ledger import Ledger
@@ -142,6 +143,12 @@ def _find(name: str, overrides: Layer) -> Target:
     if start and not folder.facts()["adapter_given"] and not folder.settings().get("ref_model_name_or_path"):
         models["ref_model_name_or_path"] = start
     overrides = dict(overrides)
+    if "model_name_or_path" in overrides:
+        [named] = peek(folder.recipe_file, [overrides], "model_name_or_path").values()
+        [own] = folder.facts()["source_fingerprints"]["model_name_or_path"]
+        if folder.settings().get("model_name_or_path") and own and model_digest(named) not in (own, None):
+            raise InputError(f"{named} is not the model that {run} started from. To compare the two, name both.")
+        note(f"`--model_name_or_path` names the start of {run}, which only the KL is measured from.")
     for key, meant in (("model_name_or_path", "ref_model_name_or_path"), ("eval_dataset_name", "dataset_name")):
         if key in overrides and meant not in overrides:
             overrides[meant] = overrides.pop(key)

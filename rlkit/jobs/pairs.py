@@ -44,10 +44,11 @@ def find_pair(names: list[str], overrides: Layer, find: Callable[[str, Layer], T
         second = find(_recipe_of(first_name), overrides | layer_of(model, "command line"))
     else:
         second = find(second_name, overrides)
-    if second.was_trained_on_them and not first.was_trained_on_them:
+    is_unfair = second.was_trained_on_them or second.run  # a run beside a plain model may be meant to show its fit
+    if is_unfair and first.was_trained_on_them != second.was_trained_on_them:
         raise InputError(
-            f"{second_name} has trained on all the prompts that {first_name} holds out. Pass `--dataset_name` with "
-            "prompts that neither has seen."
+            f"Only {first_name if first.was_trained_on_them else second_name} has trained on all of these prompts. "
+            "Pass `--dataset_name` with prompts that neither has seen."
         )
     return _on_common_prompts(first, second)[:: -1 if is_swapped else 1]
 

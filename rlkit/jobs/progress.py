@@ -30,7 +30,8 @@ class ProgressBar(TrainerCallback):
         self._task = self._bar.add_task("", total=state.max_steps, completed=state.global_step)
         self._bar.start()
         before = {f"eval_{name}": score for name, score in self._folder.evaluation().get("before", {}).items()}
-        for record in ({"step": 0, **before}, *self._folder.log("metrics")):
+        since = self._folder.record().last_edit
+        for record in ({"step": 0, **before}, *(r for r in self._folder.log("metrics") if r["step"] >= since)):
             self._held_out = _held_out(record, record["step"]) or self._held_out
 
     def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:

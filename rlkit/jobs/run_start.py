@@ -78,6 +78,7 @@ def begin(
     epoch_steps = len(trainer.get_train_dataloader()) // args.gradient_accumulation_steps
     facts |= {"recipe_processes": args.world_size, "epoch_steps": epoch_steps, "detected": recipe.detected}
     if checkpoint:
+        facts["begun_from"] = checkpoints.origin(checkpoint)
         facts |= _corrections(checkpoints.missed_corrections(checkpoint, recipe.settings, data), step)
     folder.start(**facts, code_fingerprints=code_fingerprints(recipe))
     return checkpoint

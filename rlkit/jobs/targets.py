@@ -1,6 +1,7 @@
 """What `rlkit eval` is asked to score, and on which prompts."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from rlkit.common.errors import InputError
 from rlkit.common.python_objects import is_object_name
 from rlkit.common.yaml_file import Layer, layer_of
 from rlkit.config.grpo import GRPOConfig
+from rlkit.config.key_lookup import keys_of
 from rlkit.data.data_settings import DataSettings
-from rlkit.data.overlap import Question, Reads, Row, in_training
+from rlkit.data.overlap import Question, Row, in_training
 from rlkit.data.prompts import blank_prompt, load_prompts
 from rlkit.data.survey import survey
 from rlkit.recipe.bundled import bundled
@@ -122,10 +124,16 @@ def find_target(name: str, overrides: Layer) -> Target:
     # Other data is scored on all its rows if it holds out none.
     prompts = prepared.prompts.heldout or prepared.prompts.train if other_data else _own_prompts(prepared, run)
     were_seen = False
+    if run and not other_data:
+        _require_its_split(run, prepared)
     if prompts and run and (other_data or overrides.keys() & SPLIT_KEYS):
-        new = _unseen(prompts, run, reads_of(prepared.environments), prepared.prompts.notes)
+        new = _unseen(prompts, run, prepared)
         prompts, were_seen = new or prompts, not new  # if it has seen them all, the user means to score those
-    prompts = prompts and prompts.take(min(len(prompts), recipe.data.max_eval_samples))
+    most = recipe.data.max_eval_samples
+    is_own_best = run and path == run / "best" and not other_data and "eval_dataset_name" not in overrides
+    if run and is_own_best and most > (own := RunFolder(run).settings()["max_eval_samples"]):
+        raise InputError(f"The held-out prompts after the first {own} chose {path}. Lower `max_eval_samples`.")
+    prompts = prompts and prompts.take(min(len(prompts), most))
     if not prompts:
         why = "; those given are all in its training data" if prepared.prompts.overlap else ""
         raise InputError(f"{name} has no held-out prompts{why}. Pass `--dataset_name` with the prompts to score.")
@@ -138,7 +146,7 @@ def find_target(name: str, overrides: Layer) -> Target:
             f"without their start, run `rlkit eval {source} --model_name_or_path MODEL`."
         )
     record, notes = RunFolder(run).record(), prepared.prompts.notes
-    data = {} if overrides else data_facts(prepared)
+    data = {} if overrides.keys() & {*keys_of(DataSettings), "max_prompt_length"} else data_facts(prepared)
     if record.scored_training_prompts(data):
         notes.append("The run's eval.json includes repeated or training prompts, which these scores leave out.")
     elif data and record.held_out_has_changed(data):
@@ -218,22 +226,56 @@ def started_elsewhere(run: Path, recipe: Recipe) -> bool:
     return bool(before) and source_digest(key, model.model_name_or_path, model.model_revision) not in (before, None)
 
 
-def _unseen(prompts: Dataset, run: Path, reads: Reads | None, notes: list[str]) -> Dataset:
+def _unseen(prompts: Dataset, run: Path, prepared: Prepared) -> Dataset:
+    """The run's training rows count in its own words, and in those that are scored."""
+    notes, reads, rows = prepared.prompts.notes, reads_of(prepared.environments), list(prompts)
     try:
-        trained = _training_rows(run)
+        is_trained = in_training(rows, _training_rows(run), reads)
     except InputError:
-        notes.append("The run's own data cannot be read here, so prompts that it trained on are not left out.")
+        notes.append(f"The data of {run} cannot be read here, so prompts that it trained on are not left out.")
         return prompts
-    new = [row for row, is_trained in enumerate(in_training(list(prompts), trained, reads)) if not is_trained]
+    if (template := prepared.recipe.data.prompt_template) != RunFolder(run).settings().get("prompt_template"):
+        notes.append(f"{run} is scored with another `prompt_template` than it was trained with.")
+        with suppress(InputError):  # its data may lack that template's columns
+            reworded = in_training(rows, _training_rows(run, prompt_template=template), reads)
+            is_trained = [any(pair) for pair in zip(is_trained, reworded, strict=True)]
+    if _training_data_has_changed(run):
+        notes.append(f"Warning: the training data of {run} has changed, so prompts that it trained on may be scored.")
+    new = [row for row, seen in enumerate(is_trained) if not seen]
     if seen := len(prompts) - len(new):
         left_out = ", and are left out" if new else ""
-        notes.append(f"{seen} of these {len(prompts)} prompts are in the run's training data{left_out}.")
+        notes.append(f"{seen} of these {len(prompts)} prompts are in the training data of {run}{left_out}.")
     return prompts.select(new)
 
 
-def _training_rows(run: Path) -> Iterable[Row]:
-    recipe = load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING, "rlkit eval")])
-    data, blank = recipe.data, blank_prompt(as_chat=False) if recipe.run.environment else None
+def _own_recipe(run: Path) -> Recipe:
+    return load_recipe(RunFolder(run).recipe_file, [layer_of(SCORING, "rlkit eval")])
+
+
+def _training_data_has_changed(run: Path) -> bool:
+    """False if that cannot be told. An earlier rlkit may have read the same file in another way."""
+    record = RunFolder(run).record()
+    with suppress(InputError):
+        if not record.awaits_upgrade:
+            return (
+                fingerprint(prepare(_own_recipe(run), to_train=False).prompts.train) != record.facts["data_fingerprint"]
+            )
+    return False
+
+
+def _require_its_split(run: Path, prepared: Prepared) -> None:
+    """After an edit to the file, `test_split_size` holds out other rows, and nothing tells which were trained on."""
+    is_the_same = fingerprint(prepared.prompts.train) == RunFolder(run).facts().get("data_fingerprint")
+    if prepared.recipe.data.test_split_size and not is_the_same and _training_data_has_changed(run):
+        raise InputError(
+            f"{prepared.recipe.data.dataset_name} has changed since {run} trained, so `test_split_size` may hold out "
+            "rows that it trained on. Restore the data, or pass `--dataset_name` with other prompts."
+        )
+
+
+def _training_rows(run: Path, **wording: Any) -> Iterable[Row]:
+    recipe = _own_recipe(run)
+    data, blank = replace(recipe.data, **wording), blank_prompt(as_chat=False) if recipe.run.environment else None
     if data.test_split_size and (split := RunFolder(run).record().own_split):
         every_row = list(load_prompts(replace(data, test_split_size=None, max_eval_samples=0)).train)
         return split(every_row, data.test_split_size)

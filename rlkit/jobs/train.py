@@ -29,6 +29,7 @@ from rlkit.recipe.identity import code_fingerprints, data_facts, source_facts
 from rlkit.recipe.inputs import Prepared, describe_rollout, prepare
 from rlkit.recipe.model_checks import check_new_run
 from rlkit.recipe.recipe import Recipe, load_recipe
+from rlkit.store import checkpoints
 from rlkit.store.run_folder import RunFolder, edited_files
 from rlkit.trainers.grpo_trainer import GRPOTrainer
 
@@ -122,7 +123,7 @@ def _run(
     code = code_fingerprints(prepared.recipe)
     best = BestKeeper(trainer, folder, prepared.prompts.spare, code) if run.keep_best else None
     if best and checkpoint:
-        best.score_again()
+        best.score_again(checkpoints.step_of(checkpoint))
     for callback in (
         stopper,
         scores_start and ScoreBefore(trainer, folder, trackers),

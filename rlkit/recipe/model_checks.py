@@ -1,5 +1,6 @@
 """What can be learnt about a recipe's models without loading their weights."""
 
+import re
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -81,6 +82,8 @@ def read_tokenizer(recipe: Recipe) -> Any:
     name = tokenizer_source(recipe.model.model_name_or_path)
     tokenizer = _fetch(AutoTokenizer.from_pretrained, "model_name_or_path", name, recipe)
     tokenizer.padding_side = "left"
+    if recipe.run.chat_template and not re.search("{[{%]", recipe.run.chat_template):
+        raise InputError("`chat_template` would show the model no message. Give the template's text, and not a name.")
     tokenizer.chat_template = recipe.run.chat_template or tokenizer.chat_template
     return tokenizer
 

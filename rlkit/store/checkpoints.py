@@ -134,5 +134,10 @@ def missed_corrections(folder: Path, settings: dict[str, Any], data: dict[str, A
     return corrections_for(settings, data) if is_outdated(manifest(folder) or {}) else []
 
 
+def origin(folder: Path) -> dict[str, Any]:
+    """For the run.json of a run that begins at another folder's checkpoint."""
+    return {"step": step_of(folder), "fingerprint": digest(folder / MANIFEST)}
+
+
 def step_of(folder: Path) -> int:
     return json.loads((folder / "trainer_state.json").read_text())["global_step"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from rlkit.common.secrets import MASK, could_be_credential
 from rlkit.store.atomic import to_json
 from rlkit.store.checkpoints import MANIFEST
 from rlkit.store.file_names import ADAPTER
@@ -18,6 +19,8 @@ from rlkit.store.run_folder import RunFolder, recipe_text
 
 # The pickled config, which holds paths. Nothing reads it to resume.
 KEPT_BACK = "training_args.bin"
+OWN_ARGUMENTS = ("advantage_kwargs", "surrogate_kwargs")
+_PATH_IN_TEXT = re.compile(r"""(?<![\w.<~/-])/[^\s'"`,;]*""")
 
 
 def public_value(value: Any, is_path: bool = True) -> Any:
@@ -36,7 +39,32 @@ def _begins_here(path: str) -> bool:
 
 
 def public_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: public_value(value, key in (*PATH_KEYS, "output_dir")) for key, value in settings.items()}
+    public = {key: public_value(value, key in (*PATH_KEYS, "output_dir")) for key, value in settings.items()}
+    return public | {key: _own_arguments(settings[key]) for key in OWN_ARGUMENTS if key in settings}
+
+
+def without_paths(value: Any, parts: int = 1) -> Any:
+    """Also inside a text. A path keeps its last `parts`."""
+    if isinstance(value, list | tuple):
+        return [without_paths(item, parts) for item in value]
+    if isinstance(value, dict):
+        return {key: without_paths(item, parts) for key, item in value.items()}
+
+    def shortened(found: re.Match) -> str:
+        path = "/" + found[0].lstrip("/")
+        return "/".join(Path(path).parts[1:][-parts:]) if path != "/" and _begins_here(path) else found[0]
+
+    return _PATH_IN_TEXT.sub(shortened, value) if isinstance(value, str) else value
+
+
+def _own_arguments(value: Any) -> Any:
+    """rlkit cannot know what a user's function takes, so any text that has the form of a credential stays here."""
+    if isinstance(value, list):
+        return list(map(_own_arguments, value))
+    if isinstance(value, dict):
+        return {key: _own_arguments(item) for key, item in value.items()}
+    public = without_paths(public_value(value, is_path=False))
+    return MASK if isinstance(value, str) and public == value and could_be_credential(value) else public
 
 
 def public_content(file: Path) -> Path | bytes:

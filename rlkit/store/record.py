@@ -35,6 +35,11 @@ class Record:
         return self.facts.get("migrated_at_step")
 
     @property
+    def last_edit(self) -> int:
+        """The first step with the code as the run last had it. Held-out scores in earlier steps' logs are outdated."""
+        return max((change["step"] for change in self.facts.get("code_changes", [])), default=0)
+
+    @property
     def scored_without(self) -> list[str]:
         """The corrections that can change a held-out score, and that the scores in eval.json went without."""
         return changing_scores(self.uncorrected) if self.corrected_after is None else []

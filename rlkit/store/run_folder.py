@@ -8,6 +8,7 @@ import os
 from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -212,14 +213,22 @@ class RunFolder:
                 self.rewrite_log(name, [record for record in records if step and record["step"] <= step])
         evaluation = self.evaluation()
         if (kept := {side: evaluation[side] for side in evaluation if side == "before" and keeps_before}) != evaluation:
-            write_json(self.ledger.claim(earlier_name("eval.json")), evaluation)
+            self._keep_copy(self.path / "eval.json")
             self.save_evaluation(kept)
 
     def keep_description(self) -> None:
         """Copy the facts, the settings and the scores aside, before another run takes their place."""
         for file in (self.facts_file, self.recipe_file, self.path / "eval.json"):
             if file.is_file():
-                self.ledger.write_text(earlier_name(file.name), file.read_text(encoding="utf-8"))
+                self._keep_copy(file)
+
+    def _keep_copy(self, file: Path) -> None:
+        """As `eval.earlier.json`. A copy that is there already gets a number, from 1 for the oldest."""
+        name, text = earlier_name(file.name), file.read_text(encoding="utf-8", errors="replace")
+        if self.ledger.owned(name) and (older := (self.path / name).read_text(encoding="utf-8")) != text:
+            numbered = (name.replace("earlier", f"earlier-{number}") for number in count(1))
+            self.ledger.write_text(next(other for other in numbered if not os.path.lexists(self.path / other)), older)
+        self.ledger.write_text(name, text)
 
     def forget_results(self) -> None:
         """Delete run.json, and an eval.json that has no score left."""

@@ -30,7 +30,7 @@ from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.prompt_form import prompt_form
 from rlkit.store import checkpoints
 from rlkit.store.file_names import RUN_FILES, earlier_name
-from rlkit.store.fingerprints import fingerprint, of_code
+from rlkit.store.fingerprints import fingerprint, of_code, of_columns
 from rlkit.store.ledger import Busy, Occupied
 from rlkit.store.relocation import CODE_KEYS, split_function
 from rlkit.store.run_folder import RunFolder, code_history, edited_files
@@ -94,6 +94,7 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
     earlier, settings = folder.facts(), _settings(trainer)
     functions = [name for key in CODE_KEYS for name in as_list(settings.get(key))]
     code = of_code(name for name in functions if ".py:" not in name or os.path.isabs(name))
+    sets = {"train": trainer.train_dataset, "held_out": trainer.eval_dataset}
     facts = {
         "status": "running",
         "error": None,
@@ -107,10 +108,12 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "trained_start": earlier.get("trained_start") if goes_on else _trained_start(trainer),
         "data_fingerprint": _fingerprint(trainer.train_dataset),
         "held_out_fingerprint": _fingerprint(trainer.eval_dataset),
+        "column_fingerprints": {name: of_columns(rows) for name, rows in sets.items() if _is_stored(rows)},
+        "begun_from": earlier.get("begun_from") if goes_on else checkpoint and checkpoints.origin(checkpoint),
         **code_history(earlier, code, step),
     }
     is_same_run = goes_on and earlier.get("from_python") and not edited_files(earlier, code)
-    is_same_run = is_same_run and earlier["held_out_fingerprint"] == facts["held_out_fingerprint"]
+    is_same_run = is_same_run and earlier.get("column_fingerprints") == facts["column_fingerprints"]
     is_same_run = bool(is_same_run) and _has_the_same(folder.settings(), settings, keys_of(library_class(trainer.args)))
     folder.forget_failure()
     if earlier and not is_same_run:

@@ -66,6 +66,7 @@ class Saving(trl.GRPOTrainer):
     _recorded_in: RunFolder | None = None  # on the main process, where this trainer keeps run.json
     _checkpoint_draft: Path | None = None
     _masters: dict[str, Tensor] = {}  # noqa: RUF012
+    spared: frozenset[str] = frozenset()  # checkpoints that `save_total_limit` leaves
     _uploading: frozenset[str] = frozenset()  # the checkpoints that `push_in_progress` reads
 
     @property
@@ -224,7 +225,7 @@ class Saving(trl.GRPOTrainer):
         if self.args.should_save:
             uploading = self._uploading if self.push_in_progress and not self.push_in_progress.is_done() else ()
             checkpoints.prune(
-                self.ledger.folder, limit, {Path(self.state.best_model_checkpoint or "").name, *uploading}
+                self.ledger.folder, limit, {Path(self.state.best_model_checkpoint or "").name, *uploading, *self.spared}
             )
 
     def _load_best_model(self) -> None:

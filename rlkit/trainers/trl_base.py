@@ -1,5 +1,6 @@
 """Hooks into the constructor, the optimizer loop and the logs of TRL's trainer."""
 
+import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -23,6 +24,8 @@ from rlkit.policy.precision import seeding_masters
 from rlkit.policy.start import Start
 from rlkit.rollouts.log import Transcript
 from rlkit.store.atomic import writing
+from rlkit.store.record import Record
+from rlkit.store.run_folder import RunFolder
 from rlkit.trainers.saver import Saving, swapped
 from rlkit.update.guards import check_engine_stepped, guard_gradients
 
@@ -202,6 +205,19 @@ class TRLBase(Saving, _BelowTRL, ABC):
             moved = Path(checkpoint).with_name(Path(best).name)  # with its project
             self.state.best_model_checkpoint = str(moved) if moved.is_dir() else best
         self.load_progress(Path(checkpoint))
+        self._drop_an_outdated_best()
+
+    def _drop_an_outdated_best(self) -> None:
+        """A score from before an edit of the user's code cannot be set against later ones."""
+        state, world = self.state, self.policy.world
+        edit = world.on_main(lambda: Record(RunFolder(self.ledger.folder).facts(), {}).last_edit)
+        if state.best_metric is None or edit <= state.global_step:  # an earlier edit has been seen to
+            return
+        if world.is_main and state.best_model_checkpoint:
+            self.spared |= {name := Path(state.best_model_checkpoint).name}
+            logging.getLogger("rlkit").warning("%s was the best by the earlier code, and no longer competes.", name)
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        self.evaluation_due = self.args.eval_strategy != "no"
 
     @abstractmethod
     def load_progress(self, folder: Path) -> None:

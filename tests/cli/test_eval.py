@@ -40,7 +40,7 @@ def test_a_run_a_checkpoint_and_a_base_model(tmp_path, tiny_llama, capsys, setti
     assert (start["kl"], start["reward"]) == (0, pytest.approx(stored["before"]["reward"]))
     assert evaluate(capsys, run, "--dataset_name", tmp_path / "train.jsonl")[0]["n"] == 10
     assert rlkit("eval", run, "--dataset_name", tmp_path / "train.jsonl", "--k", 1) == 0
-    assert "10 of these 10 prompts are in the run's training data" in capsys.readouterr().err
+    assert "10 of these 10 prompts are in the training data of" in capsys.readouterr().err
     (tmp_path / "both.jsonl").write_text("".join((tmp_path / f"{n}.jsonl").read_text() for n in ("train", "test")))
     assert evaluate(capsys, run, "--dataset_name", tmp_path / "both.jsonl", "--k", 1)[0]["n"] == 6
     assert rlkit("eval", tmp_path / "rnu") == 2 and "is no run" in capsys.readouterr().err
@@ -85,6 +85,10 @@ def test_two_models_are_scored_on_the_same_prompts_by_the_same_reward(tmp_path, 
     assert same["reward"]["mean"] == 0 and same["accuracy"]["low"] < 0 < same["accuracy"]["high"]
     assert rlkit("eval", "run", "other", "--k", 1) == 0 and "B - A" in capsys.readouterr().out
     assert rlkit("eval", "run", "other", "run") == 2
+    assert rlkit("eval", "run", "other", "--dataset_name", "train.jsonl") == 2  # only the first has seen those
+
+    assert rlkit("train", recipe, *other, "--prompt_template", "Q: {prompt}", "--output_dir", "reworded") == 0
+    assert compare(capsys, "run", "reworded", "--k", 1)["n"] == 4
 
 
 def test_a_run_is_not_scored_as_another_model_and_keeps_its_checker(tmp_path, tiny_llama, capsys):
@@ -100,6 +104,9 @@ def test_a_run_is_not_scored_as_another_model_and_keeps_its_checker(tmp_path, ti
     assert evaluate(capsys, run, "--test_split_size", 5)[0]["n"] == 2  # it has trained on the other three
     assert rlkit("eval", run, "--model_name_or_path", save_tiny(tmp_path / "other", seed=3)) == 2
     assert "is not the model that the run started from" in capsys.readouterr().err
+    with (tmp_path / "train.jsonl").open("a") as file:
+        file.write('{"prompt": "77+1=", "solution": "78"}\n')
+    assert rlkit("eval", run, "--temperature", 0.7) == 2 and "has changed since" in capsys.readouterr().err
 
 
 def test_other_data_is_compared_with_the_runs_on_what_its_environment_reads(tmp_path, tiny_llama):

@@ -18,6 +18,7 @@ from rlkit import GRPOConfig
 from rlkit.common.errors import InputError, RunError
 from rlkit.common.secrets import conceal, masked, reveal, without_secrets
 from rlkit.store import checkpoints
+from rlkit.store.public import public_settings
 from tests.kit.commands import REWARDS, command, environment, rlkit, run, warm_python, write_recipe
 from tests.kit.hub import mock_hub
 from tests.kit.models import save_tiny, tiny
@@ -190,6 +191,13 @@ def test_a_method_gets_its_credential_and_no_file_holds_it(tmp_path, tiny_llama,
     assert uploaded and [name for name, content in files if b"abc123xyz" in content] == []
 
 
+def test_no_argument_of_a_method_takes_a_path_or_a_credential_along(tmp_path):
+    given = {"db": f"sqlite:///{tmp_path}/x.db", "run": f"python {tmp_path}/j.py", "magic": ["abc123xyz"], "n": 2}
+    kept = {"mode": "a/b", "url": "https://host/tmp/score", "mark": "</s> /no_think"}
+    public = {"db": "sqlite:x.db", "run": "python j.py", "magic": ["<hidden>"], "n": 2}
+    assert public_settings({"surrogate_kwargs": given | kept}) == {"surrogate_kwargs": public | kept}
+
+
 def test_an_upload_that_fails_says_where_the_model_is(tmp_path, hub):
     trainer, hub.refuses = make_trainer(tmp_path, tiny(), hub_token="hf_made_up"), True
     with pytest.raises(RunError, match=r"(?s)`push_to_hub` failed: .*403.*saved is in"):
@@ -215,6 +223,8 @@ def test_a_config_keeps_its_secrets_through_copies_and_drops_them_when_pickled(t
         ("https://me:sEcReT@host/v1?n=1&token=sEcReT", "https://host/v1?n=1"),
         ({"eos_token": "</s>", "max_tokens": 5, "token": True}, {"eos_token": "</s>", "max_tokens": 5, "token": True}),
         ({"judge_token": "sEcReT1xyz", "wandb_token": "sEcReT2xyz", "openai_key": "sEcReT3xyz"}, {}),
+        ({"judge_token": "sEcReT1!xyz", "a_auth": "Bearer sEcReT2xyz", "openai_key_2": "sEcReT3#9"}, {}),
+        ({"api_keys": ["sEcReT1xyz"], "judge_key": {"value": "sEcReT2xyz"}}, {"api_keys": [], "judge_key": {}}),
         ({"judge": "sk-proj-sEcReT0123456789ab", "logins": ["hf_sEcReTsEcReTsEcReT"]}, {"logins": []}),
         *((kept, kept) for kept in ({"think_token": "<|think_1|>"}, {"my_key": "solution"}, "sk-learning-rate-2026")),
         *((kept, kept) for kept in ({"stop_token": "endoftext1"}, {"answer_key": "solution_v2"})),

@@ -7,6 +7,7 @@ import pytest
 from transformers import TrainerCallback
 from transformers.integrations import integration_utils
 
+from rlkit.compare.study import read_study
 from rlkit.recipe import inputs
 from rlkit.store.ledger import Ledger
 from rlkit.store.run_folder import RunFolder
@@ -104,6 +105,30 @@ def test_after_an_edit_one_reward_scores_the_start_the_best_and_the_end(tmp_path
     scores = RunFolder(Path("run")).evaluation()
     assert scores["before"]["reward"] == scores["after"]["reward"] == best()["score"] == 1.25 and best()["step"] == 1
     assert json.loads(Path("run/eval.earlier.json").read_text())["after"]["reward"] == 5
+    assert read_study([Path("run")]).runs[0].curve("eval_reward", "step") == [(0, 1.25), (3, 1.25)]
+    assert run(command("train", recipe, "--max_steps", 4)) and rlkit("eval", "run/best", "--max_eval_samples", 6) == 2
+    copies = [json.loads(Path(f"run/eval.earlier{number}.json").read_text()) for number in ("-1", "")]
+    assert [copy["after"]["reward"] for copy in copies] == [5, 1.25]
+
+
+def test_a_score_from_before_an_edit_does_not_choose_the_final_model(tmp_path, tiny_llama):
+    rising = "def digits(prompts, trainer_state, **_):\n    return [{} + trainer_state.global_step] * len(prompts)\n"
+    keys = {"eval_steps": 1, "save_steps": 1, "load_best_model_at_end": True, "save_total_limit": 2}
+    assert rlkit("train", recipe := write_recipe(tmp_path, tiny_llama, rising.format(100), max_steps=1, **keys)) == 0
+    Path("mine.py").write_text(rising.format(0))
+    assert run(command("train", recipe, "--max_steps", 4))
+    assert json.loads(Path("run/checkpoint-4/trainer_state.json").read_text())["best_metric"] == 4
+    assert checkpoints() == ["checkpoint-1", "checkpoint-3", "checkpoint-4"]
+
+
+def test_a_run_that_began_at_anothers_checkpoint_is_no_seed_beside_a_whole_one(tmp_path, tiny_llama):
+    assert rlkit("train", recipe := write_recipe(tmp_path, tiny_llama, save_steps=1, max_steps=2)) == 0
+    assert (
+        rlkit("train", recipe, "--seed", 1, "--output_dir", "fork", "--resume_from_checkpoint", "run/checkpoint-1") == 0
+    )
+    assert len(read_study([Path("run"), Path("fork")]).arms) == 2
+    assert "first 1 steps are those of another run" in Path("fork/README.md").read_text()
+    assert rlkit("report", "run", "fork") == 0 and str(tmp_path) not in Path("report/report.html").read_text()
 
 
 def test_lines_after_the_checkpoint_are_moved_aside(tmp_path, tiny_llama):

@@ -241,3 +241,15 @@ def test_a_resume_keeps_the_starting_score_unless_something_else_would_give_it(t
     trainer_of(tiny_llama, eval_strategy="steps", eval_steps=2, max_steps=6, temperature=0.5).train(True)
     assert list(rlkit.load("out").scores) == ["after"]
     assert json.loads(Path("out/eval.earlier.json").read_text())["before"] == first["before"]
+
+
+def test_runs_that_differ_in_a_column_are_not_pooled_and_no_other_start_is_taken(tiny_llama, tmp_path):
+    for seed in (1, 2):
+        trainer = trainer_of(tiny_llama, seed=seed, max_steps=1)
+        trainer.train_dataset = trainer.train_dataset.add_column("bonus", [seed] * 10)
+        trainer.train()
+        Path("out").rename(f"out-{seed}")
+    assert len(read_study([Path("out-1"), Path("out-2")]).arms) == 2
+    keys = {"dataset_name": "test.jsonl", "reward_funcs": ["mine.py:digits"]}
+    with pytest.raises(InputError, match="is not the model that"):
+        rlkit.evaluate("out-1", model_name_or_path=save_tiny(tmp_path / "other", seed=3), **keys)

@@ -40,6 +40,7 @@ CASES |= {
     for name in ("lora", "ppo")
 }
 CASES |= {f"{name}_in_memory": CASES[name] for name in ("drop", "ppo_lora")}
+WATCHED = {"eval_steps": 2, "keep_best": True, "max_eval_samples": 4, "save_minutes": 1e-6}
 OWN_CRITIC = ("ppo", "ppo_checkpointed")
 
 
@@ -66,7 +67,7 @@ def recipes(folder, processes):
     return {
         "sampled_dapo": write_recipe(folder / "sampled_dapo", str(folder / "adapter"), algorithm="dapo", **shared),
         "sampled_ppo": write_recipe(
-            folder / "sampled_ppo", str(folder / "llama"), algorithm="ppo", num_iterations=2, eval_steps=2, **shared
+            folder / "sampled_ppo", str(folder / "llama"), algorithm="ppo", num_iterations=2, **shared | WATCHED
         ),
     }
 

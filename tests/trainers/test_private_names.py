@@ -121,7 +121,7 @@ def private_names():
     inherited = set(re.findall(r"(?:self\.|def )(_\w+)", "".join(map(inspect.getsource, SUBCLASSED))))
     names = (used - defined) | (defined & inherited)
     pythons = {"__main__", "__mp_main__", "__file__", "__path__", "__wrapped__", *STANDARD_LIBRARY}
-    pythons |= {"__self__", "__func__", "__firstlineno__"}
+    pythons |= {"__self__", "__func__", "__firstlineno__", "__import__"}
     pythons |= {name for kind in (type, list, Exception, type(takes)) for name in dir(kind)} | {"__post_init__"}
     pythons |= {"_kwargs", "_command"}  # the ends of a key's name and of a module's
     return {name for name in names - pythons if re.fullmatch(r"_+[a-zA-Z]\w*", name)}
