@@ -16,6 +16,10 @@ class EnvironmentFailure(RewardError):
     """An environment raised or hung, or returned something that it must not."""
 
 
+class SamplerFailure(RewardError):
+    """A vLLM server stays away, or refuses. As after a reward's failure, every process raises it between two steps."""
+
+
 class MisalignedRollout(InputError):
     """A `rollout_func` returned log-probs that do not line up with its tokens."""
 

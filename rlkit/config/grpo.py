@@ -133,6 +133,8 @@ class GRPOConfig(Provenance, GRPOKeys):
             fill("metric_for_best_model", "reward")
 
     def _fill_from_machine(self) -> None:
+        if not self.use_cpu:
+            launch.check_driver()
         self.use_cpu: bool = self.use_cpu or not torch.accelerator.is_available()
         if self.bf16 is None:
             on_gpu = not self.use_cpu and torch.cuda.is_available()

@@ -31,6 +31,20 @@ def prepare_deepspeed_on_cpu(config: GRPOKeys) -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def check_driver() -> None:
+    """Refuse to fall back to the CPU beside a GPU that torch cannot use. Counting GPUs takes no CUDA, only a driver."""
+    if torch.accelerator.is_available() or not torch.cuda.device_count():
+        return
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise InputError(
+            f"This machine has a GPU that torch {torch.__version__} cannot use: {str(error).split('. ')[0]}. Update "
+            "the driver, or install a torch that is built for the CUDA version that `nvidia-smi` shows. To run on the "
+            "CPU, set `use_cpu: true`."
+        ) from error
+
+
 def forget_outdated_devices(config: GRPOKeys) -> None:
     """transformers caches its set-up of devices, precision and DeepSpeed. Drop that if a key behind it changed."""
     keys = (config.use_cpu, config.bf16, config.fp16, config.deepspeed, config.ddp_backend, config.ddp_timeout)

@@ -22,11 +22,15 @@ KEY_FOR_OPTION = {
     "stop_token_ids": "stop_token_id",
     "num_return_sequences": "num_generations",
     "n": "num_generations",
+    "seed": "seed",
 }
 # What `generate` applies before a token is drawn. Its other options would be ignored.
 GENERATE_OPTIONS = """bad_words_ids begin_suppress_tokens cache_config cache_implementation forced_eos_token_id
     exponential_decay_length_penalty min_new_tokens no_repeat_ngram_size sequence_bias suppress_tokens
     use_cache""".split()
+# What vLLM takes both colocated and as a server. A server ignores a name that it does not know.
+VLLM_OPTIONS = """allowed_token_ids bad_words frequency_penalty include_stop_str_in_output logit_bias min_tokens
+    presence_penalty skip_special_tokens stop structured_outputs thinking_token_budget""".split()
 
 
 def refuse_unsupported(config: Any) -> None:
@@ -44,5 +48,5 @@ def refuse_generation_kwargs(options: dict[str, Any], use_vllm: bool) -> None:
     for name in options:
         if name in KEY_FOR_OPTION:
             raise InputError(f"`generation_kwargs` cannot set `{name}`. Set the key `{KEY_FOR_OPTION[name]}` instead.")
-        if not use_vllm and name not in GENERATE_OPTIONS:
-            raise InputError(f"`generation_kwargs` cannot set `{name}`, only {', '.join(sorted(GENERATE_OPTIONS))}.")
+        if name not in (known := VLLM_OPTIONS if use_vllm else GENERATE_OPTIONS):
+            raise InputError(f"`generation_kwargs` cannot set `{name}`, only {', '.join(sorted(known))}.")

@@ -47,6 +47,24 @@ class SamplingSpec:
 
 
 @dataclass(frozen=True)
+class VLLMSpec:
+    vllm_mode: str
+    vllm_server_base_url: str | None
+    vllm_server_host: str
+    vllm_server_port: int
+    vllm_server_timeout: float
+    vllm_group_port: int
+    vllm_tensor_parallel_size: int
+    vllm_gpu_memory_utilization: float
+    vllm_max_model_length: int | None
+    vllm_enable_sleep_mode: bool
+    vllm_model_impl: str
+    vllm_structured_outputs_regex: str | None
+    vllm_importance_sampling_correction: bool
+    trust_remote_code: bool
+
+
+@dataclass(frozen=True)
 class EpisodeSpec:
     seed: int
     chat_template_kwargs: dict[str, Any] | None
@@ -173,6 +191,7 @@ class Specs:
     model: ModelSpec
     stream: StreamSpec
     sampling: SamplingSpec
+    vllm: VLLMSpec
     episodes: EpisodeSpec
     rewards: RewardSpec
     draw: DrawSpec

@@ -109,8 +109,6 @@ def check_combinations(config: GRPOKeys) -> None:
     alone, by_group = config.num_generations == 1, config.compares_rows
     own_advantage = isinstance(config.advantage, Method)
     gdpo = config.multi_objective_aggregation == "normalize_then_sum"
-    structured = config.vllm_structured_outputs_regex or "structured_outputs" in (config.generation_kwargs or {})
-    excludes_tokens = config.top_k > 0 or config.top_p < 1 or config.min_p or structured
     conflicts = [
         (
             config.kl_placement == "loss" and config.kl_estimator == "k1",
@@ -186,11 +184,6 @@ def check_combinations(config: GRPOKeys) -> None:
         (
             config.ref_model_name_or_path and config.sync_ref_model,
             "`sync_ref_model` moves the reference toward the policy, so it cannot go with `ref_model_name_or_path`.",
-        ),
-        (
-            config.use_vllm and config.vllm_importance_sampling_correction and excludes_tokens,
-            "vLLM renormalises its log-probs after `top_k`, `top_p`, `min_p` or structured outputs, so they cannot be "
-            "compared with the trainer's. Sample without those, or set `vllm_importance_sampling_correction: false`.",
         ),
         (
             config.vllm_structured_outputs_regex and not config.use_vllm,

@@ -8,10 +8,8 @@ from typing import Any
 from safetensors import SafetensorError
 from transformers import GenerationConfig, TrainerState, set_seed
 from trl import get_quantization_config
-from trl.generation.vllm_generation import VLLMGeneration
 
 from rlkit.common.errors import InputError
-from rlkit.common.secrets import reveal
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.specs import Specs
 from rlkit.policy.adapters import adapter_base
@@ -24,7 +22,7 @@ from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.samplers import SAMPLING_KEYS
 from rlkit.rollouts.stream import is_chat
 from rlkit.rollouts.task import Task
-from rlkit.rollouts.vllm import VLLMWeights
+from rlkit.rollouts.vllm_start import start_engine
 from rlkit.update.pipeline import Pipeline
 
 
@@ -58,7 +56,7 @@ def inspector(prepared: Prepared, weights: Path | None = None, with_reference: b
     set_training_mode(policy.model, args.disable_dropout)
 
     stop_ids = task.stop_ids(policy, specs.episodes)
-    vllm = VLLMWeights(_vllm_engine(policy, args, stop_ids)) if args.use_vllm else None
+    vllm = start_engine(policy, specs, stop_ids, None) if args.use_vllm else None
     pipeline = Pipeline(policy, task, specs, stop_ids, vllm=vllm, trainer_state=TrainerState())
     set_seed(args.seed)
     return replace(pipeline, rollout_func=prepared.rollout_func and StandIn(pipeline, args, prepared.rollout_func).call)
@@ -90,19 +88,3 @@ class StandIn:
                 "`model`, `processing_class` and `args`."
             )
         return getattr(self.args, name)
-
-
-def _vllm_engine(policy: Policy, args: GRPOConfig, stop_ids: list[int]) -> VLLMGeneration:
-    """With the settings that TRL's trainer gives it."""
-    keys = """mode structured_outputs_regex server_base_url server_host server_port group_port server_timeout
-        tensor_parallel_size gpu_memory_utilization max_model_length enable_sleep_mode model_impl""".split()
-    return VLLMGeneration(
-        policy.model,
-        policy.accelerator,
-        policy.processor,
-        **{key: reveal(getattr(args, f"vllm_{key}")) for key in keys},
-        max_num_seqs=args.generation_batch_size,
-        trust_remote_code=args.trust_remote_code,
-        logprobs=0,
-        generation_kwargs={"stop_token_ids": stop_ids, **(args.generation_kwargs or {})},
-    )

@@ -196,7 +196,7 @@ def _check_columns(columns: list[str], rewards: list[Any], step_rewards: list[An
 def missing_packages(recipe: Recipe) -> list[str]:
     """A sentence for each setting that needs something this machine lacks."""
     args, missing = recipe.args, []
-    if args.use_vllm and not find_spec("vllm"):
+    if args.use_vllm and not (args.vllm_mode == "server" and recipe.has_adapter) and not find_spec("vllm"):
         missing.append("`use_vllm` needs the `vllm` extra: install it, or pass `--use_vllm false`.")
     for tracker in args.report_to:
         check_choice("report_to", tracker, [*INTEGRATION_TO_CALLBACK, "none"])

@@ -128,7 +128,7 @@ class Episode:
     def trajectory(self) -> Trajectory:
         live, logp = np.zeros(len(self.tokens), bool), np.zeros(len(self.tokens), np.float32)
         for turn, sample in zip(self.turns, self.samples, strict=True):
-            live[turn.span], logp[turn.span] = True, sample.logp
+            live[turn.span], logp[turn.span] = True, 0 if sample.logp is None else sample.logp
         total = math.fsum(turn.reward for turn in self.turns) + self.final_reward
         counts = Counter(
             calls=len(self.results),
@@ -147,7 +147,7 @@ class Episode:
             completion=in_the_prompts_form(self.messages),
             shown=in_the_prompts_form(self.shown),
             last_turn=self.readings[-1],
-            sampler_logp=logp,
+            sampler_logp=None if any(sample.logp is None for sample in self.samples) else logp,
             exact=all(sample.exact for sample in self.samples),
             entropy=math.fsum(sample.total_entropy for sample in self.samples),
             fields={"prompts": deepcopy(self.prompt)} | ({"environments": self.environment} if self.kind else {}),

@@ -17,7 +17,7 @@ from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reader import Reading, TurnReader
 from rlkit.rollouts.samplers import Sampler
 from rlkit.rollouts.types import Prompt, Trajectory
-from rlkit.rollouts.vllm import VLLMWeights
+from rlkit.rollouts.vllm import VLLMSampler
 
 REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -85,11 +85,11 @@ class CustomEpisodes:
 
     rollout_func: Callable[[list[Text], int], Mapping[str, Any]]  # takes the prompts and the group size
     reader: TurnReader
-    vllm: VLLMWeights | None  # which the function may sample with
+    vllm: VLLMSampler | None  # whose engine the function may sample with
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
         if self.vllm:
-            self.vllm.sync()
+            self.vllm.engine.sync()
         output = self.rollout_func([deepcopy(prompt.text) for prompt in prompts], group_size)
         if not isinstance(output, Mapping) or any(name not in output for name in REQUIRED):
             raise InputError(f"`rollout_func` must return a dict with the keys {', '.join(REQUIRED)}.")
@@ -109,6 +109,7 @@ class CustomEpisodes:
         logp = _array(logp, np.float32) if logp is not None and len(logp) else None  # a None in it becomes NaN
         if len(live) != len(tokens) or (logp is not None and len(logp) != len(tokens)):
             raise MisalignedRollout(f"`rollout_func`, row {row}: `logprobs` and `env_mask` need one entry per token.")
+        logp = None if self.vllm and not self.vllm.has_logp() else logp
         end = ending(tokens, live, self.reader.stop_ids)
         reading = self.reader.read(prompt.text, prompt_ids, tokens, self.reader.chat.for_row(prompt.example).tools)
         return Trajectory(

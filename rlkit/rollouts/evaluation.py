@@ -41,10 +41,10 @@ def evaluate_prompts(
         raise InputError("The held-out data set is empty. Add prompts, or leave it out.")
     # A `rollout_func` owns its sampling, so there is no greedy answer to ask it for.
     with_greedy = checker and not isinstance(source.episodes, CustomEpisodes)
-    # Greedy answers come from the trainer's own weights, so they share no batch with a sampler that differs.
-    together = with_greedy and samples == 1 and not (sampling.use_vllm or sampling.rollout_dtype)
+    # Greedy answers come from the trainer's own weights, so they share no batch with a rounded copy of them.
+    together = with_greedy and samples == 1 and not sampling.rollout_dtype
 
-    # Processes that run one vLLM engine together must draw alike, and all others must not.
+    # For a `rollout_func`: processes that run one vLLM engine together must draw alike, and all others must not.
     with own_randomness(source.spec.seed + world.index // sampling.vllm_tensor_parallel_size):
         if together:
             sampled, greedy = source.draw_together(prompts, range(1), GREEDY)

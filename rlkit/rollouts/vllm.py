@@ -1,86 +1,140 @@
-"""Sampling with vLLM, colocated or as a server, through TRL's `VLLMGeneration`."""
+"""Sampling with vLLM: what rlkit asks of an engine, be it a server or colocated. See docs/vllm.md."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rlkit.policy.token_choice import Request, Sample
-from rlkit.rollouts.randomness import own_randomness
-from rlkit.rollouts.samplers import SAMPLING_KEYS, PolicySampler
-from rlkit.rollouts.types import digest
+from rlkit.common.errors import SamplerFailure
+from rlkit.common.secrets import reveal
+from rlkit.common.world import World
+from rlkit.config.specs import SamplingSpec, VLLMSpec
+from rlkit.policy.token_choice import Key, Request, Sample
+from rlkit.rollouts.samplers import SAMPLING_KEYS
+from rlkit.rollouts.vllm_adapter import AdapterFiles
+
+T = TypeVar("T")
+# A model's own generation config would fill in what a request leaves out, and add its stop tokens to the run's.
+NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True, "logprobs": 0}
+CUTS = ("top_k", "min_p", "allowed_token_ids")
 
 
-@dataclass
-class VLLMWeights:
+class Row(NamedTuple):
+    """One completion to draw. The options have the names of vLLM's `SamplingParams`."""
+
+    ids: list[int]
+    seed: int
+    options: dict[str, Any]
+
+
+class Completion(NamedTuple):
+    tokens: list[int]
+    logp: list[float]
+
+
+class Engine(ABC):
     """vLLM's copy of the policy, which is sent again when it is first needed after a change."""
 
-    generation: Any
-    stale: bool = True
+    generation: Any  # what a `rollout_func` finds as `trainer.vllm_generation`
+    adapter: AdapterFiles | None = None  # None where whole weights are sent
+    stale = True
+    raw_logp = False  # whether its log-probs are from before the temperature and any cut
+    title, advice = "vLLM", ""  # for messages: what it is, and what to do if it is the wrong one
 
     def sync(self) -> None:
+        """Every process must call this."""
         if self.stale:
-            self.generation.sync_weights()
+            self.send()
             self.stale = False
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
-        """In sleep mode, TRL drops the weights after every call. This keeps them over turns, refills and batches."""
-        generation = self.generation
-        if generation.mode != "colocate" or not generation.enable_sleep_mode:
-            yield
-            return
-        self.stale = True
-        self.sync()
-        generation.llm.wake_up(tags=["kv_cache"])
-        generation.enable_sleep_mode = False
-        try:
-            yield
-        finally:
-            generation.llm.sleep(level=2)
-            generation.enable_sleep_mode = generation._llm_weights_sleeping = True
+    @abstractmethod
+    def send(self) -> None: ...
+
+    @abstractmethod
+    def complete(self, rows: Sequence[Row]) -> list[Completion]:
+        """From the weights that were sent last. Every process must call this."""
+
+    def awake(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def pinned(self) -> "Engine | None":
+        """This engine with the weights that it has now, for another thread to sample from until the next `sync`.
+
+        It sends no weights and makes no collective call. None if the engine cannot run beside an update.
+        """
+        return None
 
 
 @dataclass(frozen=True)
 class VLLMSampler:
-    """vLLM draws its own random numbers, and keeps its own cache of prefixes. Greedy rows go to `own`."""
+    """Each request has a seed from its key. vLLM keeps its own cache of prefixes."""
 
-    weights: VLLMWeights
-    own: PolicySampler
+    engine: Engine
+    spec: SamplingSpec
+    settings: VLLMSpec
+    stop_ids: Sequence[int]
+    world: World
 
     def session(self, episodes: Sequence[Request]) -> AbstractContextManager[None]:
-        return nullcontext()
+        return self.engine.awake()
 
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        # The processes make one call together, so they must agree on its settings.
-        world, spec = self.own.policy.world, self.own.spec
-        mine = [(digest(np.asarray(request.ids, np.int32)), request.budget, request.key) for request in requests]
-        everyones = list(chain.from_iterable(world.all_gather(mine)))
-        if not everyones:
-            return []
-        prompts, budgets, keys = zip(*everyones, strict=True)
-        if None in keys:
-            return self.own.sample(requests)
-
-        self.weights.sync()
-        generation = self.weights.generation
-        for key in SAMPLING_KEYS:
-            setattr(generation, key, getattr(spec, key))
-        generation.max_completion_length = max(budgets)
-        generation.generation_kwargs["stop_token_ids"] = list(self.own.stop_ids)
-        # A server reads only every n-th prompt, and samples it n times.
-        copies = math.gcd(*(len(list(run)) for _, run in groupby(prompts)))
-        ids = [np.asarray(request.ids).tolist() for request in requests]
-        # A colocated engine draws from the global generators. A `seed` in TRL's one set of sampling parameters would
-        # give all of a group the same completion. Processes that run one engine together must draw alike.
-        engine = world.index // spec.vllm_tensor_parallel_size
-        with own_randomness(int(keys[0].generator().integers(2**31)) + engine):
-            _, completions, logps, *_ = generation.generate(prompts=ids, images=None, num_generations=copies)
-        return [
-            Sample(np.array(tokens[: r.budget], np.int32), np.array([best[0] for best in logp[: r.budget]], np.float32))
-            for r, tokens, logp in zip(requests, completions, logps or [], strict=True)
+        options, has_logp = self.options(), self.has_logp()
+        rows = [
+            Row(np.asarray(r.ids).tolist(), seed_of(r.key), options | {"max_tokens": r.budget} | greedy_without(r.key))
+            for r in requests
         ]
+        with self.engine.awake():
+            self.engine.sync()
+            completions = failing_together(self.world, lambda: self.engine.complete(rows))
+        return [
+            Sample(np.array(tokens, np.int32), np.array(logp, np.float32) if has_logp and request.key else None)
+            for request, (tokens, logp) in zip(requests, completions, strict=True)
+        ]
+
+    def options(self) -> dict[str, Any]:
+        chosen = {key: value for key in SAMPLING_KEYS if (value := getattr(self.spec, key)) is not None}
+        regex = self.settings.vllm_structured_outputs_regex
+        chosen |= reveal(self.spec.generation_kwargs or {}) | {"stop_token_ids": list(self.stop_ids)}
+        return NEUTRAL | chosen | ({"structured_outputs": {"regex": regex}} if regex else {})
+
+    def has_logp(self) -> bool:
+        """Whether the engine's log-probs are over the whole vocabulary and at the temperature, as the trainer's are."""
+        options, is_raw = self.options(), self.engine.raw_logp
+        if options.get("structured_outputs"):  # a grammar's mask comes before even the raw log-probs
+            return False
+        if is_raw and options["temperature"] == 1:
+            return True
+        if options["top_p"] < 1 or any(map(options.get, CUTS)):
+            return False
+        if is_raw and self.settings.vllm_importance_sampling_correction:
+            raise SamplerFailure(
+                f"vLLM's log-probs leave out `temperature: {options['temperature']}`, so they cannot be compared with "
+                f"the trainer's. {self.engine.advice}"
+            )
+        return not is_raw
+
+
+def seed_of(key: Key | None) -> int:
+    """A group's seeds count up, as vLLM's do for the `n` completions of one request. So a group can be one request."""
+    return int(key._replace(member=0).generator().integers(2**62)) + key.member if key else 0
+
+
+def greedy_without(key: Key | None) -> dict[str, float]:
+    return {} if key else {"temperature": 0.0}
+
+
+def failing_together(world: World, action: Callable[[], T]) -> T:
+    """Every process acts. If the engine fails one of them, all raise, so that they can save a checkpoint together."""
+    try:
+        result = action()
+    except SamplerFailure as failure:
+        world.all_gather(str(failure))
+        raise
+    if message := next(filter(None, world.all_gather("")), None):
+        raise SamplerFailure(message)
+    return result

@@ -40,7 +40,8 @@ from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.stream import PromptStream, check_dataset, is_chat
 from rlkit.rollouts.task import Task
 from rlkit.rollouts.types import outcomes_of
-from rlkit.rollouts.vllm import VLLMWeights
+from rlkit.rollouts.vllm import Engine
+from rlkit.rollouts.vllm_start import start_engine
 from rlkit.store import checkpoints
 from rlkit.store.checkpoint_state import read_progress, write_progress
 from rlkit.trainers.overrides import Assignments, refuse_overrides
@@ -71,6 +72,7 @@ class GRPOTrainer(TRLBase):
     config_class = GRPOConfig
     pipeline: Pipeline  # made anew from the settings before each step
     ref_model: Any
+    _vllm: Engine | None = None
     _scored_first: tuple[Any, Evaluation] | None = None  # held-out prompts, and the starting model's scores on them
 
     def __init__(
@@ -127,7 +129,6 @@ class GRPOTrainer(TRLBase):
             )
         self._start = replace(start, processor=self.processing_class)  # which TRL loads for a model that is an object
         self.policy = Policy.of(self._start, specs.model, self.accelerator)
-        self._vllm = VLLMWeights(self.vllm_generation) if args.use_vllm else None
         self._set_trl_attributes(specs)
         self._assignments = Assignments(self)
         self._start_afresh()
@@ -154,8 +155,11 @@ class GRPOTrainer(TRLBase):
         self.eos_token_ids = self.task.stop_ids(self.policy, specs.episodes)
         if args.sync_ref_model:
             self.add_callback(SyncRefModelCallback(self.ref_model, self.accelerator))
-        if args.use_vllm:  # a colocated engine has seeded the global generators by rank alone
-            set_seed(args.seed + args.process_index)
+        if args.use_vllm:
+            self.policy.world.on_main(self.ledger.begin)
+            self._vllm = start_engine(self.policy, specs, self.eos_token_ids, self.ledger.private)
+            self.use_vllm, self.vllm_generation = True, self._vllm.generation
+            set_seed(args.seed + args.process_index)  # a colocated engine seeds the global generators by rank alone
         if self.aux_loss_enabled:
             logger.warning("The model's router loss is not applied: it would depend on the batch layout.")
         if self.policy.decoder and specs.sampling.generate_options and self.policy.world.is_main:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from trl.trainer.utils import redact_secrets
 
-from rlkit.common.secrets import conceal, masked, reveal
+from rlkit.common.secrets import conceal, masked
 from rlkit.common.terminal import printable
 from rlkit.config.grpo import GRPOConfig
 from rlkit.config.launch import keeps_masters
@@ -65,14 +65,15 @@ class TRLBase(Saving, _BelowTRL, ABC):
     evaluation_due = False  # this step's has begun and not ended, so a checkpoint from now still lacks it
 
     def constructing(self, args: GRPOConfig, start: Start) -> AbstractContextManager[None]:
-        """Show TRL's constructor the credentials that it needs, and hide the settings that rlkit has acted on."""
+        """Hide from TRL's constructor the settings that rlkit acts on."""
         shown = {
             "beta": 0.0,
             "sync_ref_model": False,
             "reward_weights": None,
             "model_init_kwargs": None,
             "cast_lm_head_to_fp32": args.cast_lm_head_to_fp32 and not start.head_is_cast,
-            "vllm_server_base_url": reveal(args.vllm_server_base_url),
+            "use_vllm": False,
+            "generation_kwargs": None if args.use_vllm else args.generation_kwargs,
         }
         # A credential that was added in place has not been concealed yet.
         self._true_settings = {name: conceal(getattr(args, name), name) for name in shown}

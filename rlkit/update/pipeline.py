@@ -18,7 +18,7 @@ from rlkit.rollouts.samplers import PolicySampler, Sampler
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.task import Task
 from rlkit.rollouts.turns import TurnLoop
-from rlkit.rollouts.vllm import VLLMSampler, VLLMWeights
+from rlkit.rollouts.vllm import Engine, VLLMSampler
 from rlkit.update.divergence import divergence
 from rlkit.update.micro_batches import Batcher
 from rlkit.update.objective import Objective
@@ -34,20 +34,23 @@ class Pipeline:
     specs: Specs
     stop_ids: list[int]
     rollout_func: Callable[[list[Text], int], Mapping[str, Any]] | None = None  # takes the prompts and the group size
-    vllm: VLLMWeights | None = None
+    vllm: Engine | None = None
     trainer_state: Any = None  # which reward functions may ask for
 
     # Prompts in, scored groups out
 
     def sampler(self) -> Sampler:
-        own = PolicySampler(self.policy, self.specs.sampling, self.stop_ids)
-        return VLLMSampler(self.vllm, own) if self.vllm else own
+        return self._vllm_sampler() or PolicySampler(self.policy, self.specs.sampling, self.stop_ids)
+
+    def _vllm_sampler(self) -> VLLMSampler | None:
+        settings = self.specs.sampling, self.specs.vllm, self.stop_ids, self.policy.world
+        return VLLMSampler(self.vllm, *settings) if self.vllm else None
 
     def episodes(self, held_out: bool = False) -> Episodes:
         policy, spec = self.policy, self.specs.episodes
         reader = TurnReader(self.task.chat_tokenizer(policy, spec), self.stop_ids)
         if self.rollout_func:
-            return CustomEpisodes(self.rollout_func, reader, self.vllm)
+            return CustomEpisodes(self.rollout_func, reader, self._vllm_sampler())
         if environments := self.task.environments:
             return TurnLoop(self.sampler(), reader, policy.context_length, environments, spec, policy.world, held_out)
         return SingleTurn(self.sampler(), reader, spec.max_completion_length, policy.context_length)

@@ -96,6 +96,7 @@ PINS = {
     "_run_exitfuncs": lambda: callable(atexit._run_exitfuncs),
     "_dynamo": lambda: callable(torch._dynamo.mark_static_address) and torch._dynamo.config.recompile_limit > 0,
     "_llm_weights_sleeping": says(VLLMGeneration.generate, "self.enable_sleep_mode and self._llm_weights_sleeping"),
+    "_merge_lora": says(VLLMGeneration._iter_named_params, "weight = _merge_lora(lora_layers[param], weight)"),
     "__compatible_ops__": lambda: "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__,
 }
 
@@ -151,8 +152,8 @@ def test_a_method_whose_override_is_refused_is_still_there(name):
         ),
         says(grader.sympy_expr_eq, "sympy_numeric_eq("),
         says(grader.sympy_compare_relational, "sympy_solve_and_compare("),
-        says(VLLMGeneration.__init__, "self.generation_kwargs = "),
-        says(VLLMGeneration.generate, "max_completion_length = self.max_completion_length"),
+        says(VLLMGeneration._init_vllm, "self.llm = LLM("),
+        lambda: not re.search("dtype=|enable_lora", inspect.getsource(VLLMGeneration._init_vllm)),
         says(deepspeed.zero.Init, "param.ds_id = "),
         says(deepspeed.zero.Init, "param.ds_tensor = "),
         says(deepspeed.zero.Init, "param.ds_status = ZeroParamStatus.AVAILABLE"),
