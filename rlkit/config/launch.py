@@ -39,7 +39,7 @@ def check_driver() -> None:
         torch.cuda.init()
     except RuntimeError as error:
         raise InputError(
-            f"This machine has a GPU that torch {torch.__version__} cannot use: {str(error).split('. ')[0]}. Update "
+            f"This machine has a GPU that torch cannot use: {str(error).split('. ')[0]}. Update "
             "the driver, or install a torch that is built for the CUDA version that `nvidia-smi` shows. To run on the "
             "CPU, set `use_cpu: true`."
         ) from error

@@ -101,7 +101,7 @@ class Client:
                 failures.append(failure)
                 everything.cancel_scope.cancel()
 
-        options = self._options | {"timeout": httpx2.Timeout(None, connect=30)}
+        options: dict[str, Any] = self._options | {"timeout": httpx2.Timeout(None, connect=30)}
         async with httpx2.AsyncClient(**options) as http, anyio.create_task_group() as everything:
             everything.start_soon(ending_all_on_failure, watch)
             async with anyio.create_task_group() as workers:
