@@ -42,3 +42,5 @@ test-gpus: .venv/.installed-dev
 
 benchmark: install
 	$(BIN)/python -m benchmarks.speed --data '$(DATA)'
+	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.lag

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import tempfile
+import time
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from rlkit.common.terminal import say, show_table
 from rlkit.common.yaml_file import layer_of
 from rlkit.diagnostics.costs import memory
 from rlkit.diagnostics.planner import describe_job
-from rlkit.policy.decoder import Decoder
+from rlkit.policy.stepper import Stepper
 from rlkit.policy.token_choice import Key, Request
 from rlkit.recipe.recipe import load_recipe
 from tests.kit import oracle
@@ -44,9 +45,7 @@ class Ragged(Script):
         return super().row(number, member) | drawn | {"env_mask": [1] * len(ids)}
 
 
-def check_update(
-    shape: dict[str, int], device: str, lora: bool, compiled: bool, folder: str
-) -> list[tuple[str, float, float]]:
+def check_update(shape: dict[str, int], device: str, lora: bool, folder: str) -> list[tuple[str, float, float]]:
     """Each check's name, error and bound. The model has two layers of the real width, and a smaller vocabulary."""
     start = random_model(shape | {"num_hidden_layers": 2, "vocab_size": min(shape["vocab_size"], 40000)}, **SLIDING)
     start = (with_lora(start) if lora else start).to(device).eval()
@@ -62,6 +61,7 @@ def check_update(
     for bf16, bound in bounds.items():
         AcceleratorState._reset_state(reset_partial_state=True)  # which fixes the precision
         settings = {"bf16": bf16, "beta": 0.1, "max_steps": 2, "activation_checkpointing": lora}
+        settings["compile_decoder"] = False
         options = {"processing_class": word_tokenizer(start.config.vocab_size)}
         trainer = make_trainer(folder, deepcopy(start), script, options, use_cpu=device == "cpu", **settings)
         trainer.remove_callback(PrinterCallback)
@@ -69,9 +69,8 @@ def check_update(
             raise SystemExit("The fast path failed its start-up check on this GPU, for the reason above.")
         where = f"{name}, {'bfloat16' if bf16 else 'float32'}"
         results.append((f"sampler's log-probs: {where}", *check_sampler(trainer, start, bf16)))
-        if compiled and lora:
-            eager = trainer.policy.decoder
-            trainer.policy = replace(trainer.policy, decoder=Decoder(eager.model, eager.token_budget, compiled=True))
+        if lora:
+            trainer.policy = replace(trainer.policy, stepper=Stepper(trainer.policy.stepper.model, wanted=True))
             trainer.pipeline = replace(trainer.pipeline, policy=trainer.policy)
             results.append((f"compiled sampler's log-probs: {where}", *check_sampler(trainer, start, bf16)))
         trainer.train()
@@ -129,7 +128,7 @@ def planned_gib(workload: dict[str, Any], gpus: int) -> float:
     return (plan["peak"] - gpus * plan["runtime"]) / 2**30
 
 
-def check_cost(shape: dict[str, int], on_gpu: bool, compiled: bool, folder: Path) -> None:
+def check_cost(shape: dict[str, int], on_gpu: bool, folder: Path) -> None:
     bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     workload = ragged(4 if on_gpu else 2) | {"model": save_random_model(shape, folder), "warm_up": int(on_gpu)}
     workload["settings"] |= {"bf16": bf16, "model_init_kwargs": {"dtype": "bfloat16" if bf16 else "float32"}}
@@ -139,31 +138,55 @@ def check_cost(shape: dict[str, int], on_gpu: bool, compiled: bool, folder: Path
     say(f"\nThe planner expects {planned:.2f} GiB, and rlkit took {ours['memory']:.2f}: an error of {error:+.0%}.\n")
     theirs = measure("trl", workload)
     compare("ragged", theirs, ours)
-    if compiled:
-        compare("with compile_decoder", theirs, measure("rlkit", workload | {"ours": {"compile_decoder": True}}))
+
+
+def time_rollout(shape: dict[str, int], on_gpu: bool, folder: str) -> None:
+    """At the size of `gsm8k_dapo`: 64 prompts x 8 completions of up to 512 tokens, with LoRA."""
+    bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    work, rows = ragged(64 if on_gpu else 1), []
+    model = with_lora(random_model(shape).to(torch.bfloat16 if bf16 else torch.float32))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    options = {"processing_class": (words := word_tokenizer(shape["vocab_size"]))}
+    trainer = make_trainer(folder, model, None, options, bf16=bf16, use_cpu=not on_gpu)
+    requests = [
+        Request(words(work["prompts"][row // 8])["input_ids"], length, Key(0, False, row // 8, row % 8))
+        for row, length in enumerate(work["lengths"])
+    ]
+    for name, wanted in (("eager", False), ("compiled", True)):
+        policy = replace(trainer.policy, stepper=Stepper(trainer.policy.stepper.model, wanted))
+        sampler, seconds = replace(trainer.pipeline, policy=policy, stop_ids=[]).sampler(), []
+        for _ in range(2):
+            start, samples = time.perf_counter(), sampler.sample(requests)
+            seconds.append(time.perf_counter() - start)
+        rows.append((name, *(f"{s:.1f}" for s in seconds), f"{sum(len(s.tokens) for s in samples) / seconds[1]:,.0f}"))
+    say()
+    show_table([f"a rollout of {len(requests)} rows", "the first, s", "the next, s", "tokens a second"], rows)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compile", action="store_true", help="also try `compile_decoder`, which takes minutes more")
-    parser.add_argument("--rehearse", action="store_true", help="try this script on a tiny model, on the CPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="try this script on a tiny model and the CPU, uncompiled"
+    )
     options = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if not options.rehearse and not torch.cuda.is_available():
         raise SystemExit("torch sees no NVIDIA GPU. Check `nvidia-smi`, and that torch is a CUDA build.")
     shape, device = (TINY, "cpu") if options.rehearse else (QWEN, "cuda")
+    torch.compiler.set_stance("force_eager" if options.rehearse else "default")
     transformers.logging.disable_progress_bar()
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     say(f"{'CPU' if options.rehearse else torch.cuda.get_device_name()}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        results = [row for lora in (True, False) for row in check_update(shape, device, lora, options.compile, folder)]
+        results = [row for lora in (True, False) for row in check_update(shape, device, lora, folder)]
         rows = [
             (name, f"{error:.1e}", f"{bound:.1e}", "ok" if error < bound else "FAILED")
             for name, error, bound in results
         ]
         show_table(["against a float64 loop", "error", "bound", ""], rows)
         torch.cuda.empty_cache()
-        check_cost(shape, not options.rehearse, options.compile, Path(folder, "model"))
+        check_cost(shape, not options.rehearse, Path(folder, "model"))
+        time_rollout(shape, not options.rehearse, folder)
     return int(not all(error < bound for _, error, bound in results))
 
 

@@ -45,6 +45,7 @@ def ragged(prompts: int) -> dict[str, Any]:
 
 WORKLOADS: dict[str, dict[str, Any]] = {
     "standard": STANDARD,
+    "small_batch": STANDARD | {"micro_batch": 8},
     "ragged": ragged(2),
     "half_flat": STANDARD | {"half_flat": True, "ours": {"zero_variance": "drop"}},
     "long": STANDARD | {"length": 480, "micro_batch": 4, "warm_up": 0, "steps": 1, "prompts": STORIES},

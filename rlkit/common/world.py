@@ -2,18 +2,25 @@
 
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
-from accelerate.utils import gather_object
 from torch import Tensor
 
 from rlkit.common.errors import InputError, RunError
 
 T = TypeVar("T")
+
+
+@cache
+def _second_group(default: Any) -> Any:
+    """Over gloo, since two threads that use NCCL at once can block each other."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))  # it waits for the slowest process's rewards
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class World:
     index: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: Any = None  # torch's, if it is not the default one
 
     @classmethod
     def current(cls) -> "World":
@@ -35,22 +43,29 @@ class World:
     def is_main(self) -> bool:
         return self.index == 0
 
+    def aside(self) -> "World":
+        """The same processes, for another thread, whose calls of `all_gather` and `exchange` may come at any time."""
+        return self if self.size == 1 else replace(self, group=_second_group(dist.group.WORLD))
+
     def all_gather(self, value: T) -> list[T]:
         """Every process's value, in the order of the processes. It is for a few numbers a row, never for tokens."""
-        return [value] if self.size == 1 else gather_object([value])
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.group)
+        return values
 
     def exchange(self, parcels: Sequence[T]) -> list[T]:
         """Send `parcels[p]` to process p alone, and return what each process has sent to this one."""
         if self.size == 1:
             return list(parcels)
-        device = torch.device("cpu") if dist.get_backend() == "gloo" else self.device
+        device = torch.device("cpu") if dist.get_backend(self.group) == "gloo" else self.device
         pickled = [pickle.dumps(parcel) for parcel in parcels]
         sizes_out = list(map(len, pickled))
         sizes_in = [sizes[self.index] for sizes in self.all_gather(sizes_out)]
         outgoing = torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8).to(device)
         del pickled
         incoming = outgoing.new_empty(sum(sizes_in))
-        dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out)
+        dist.all_to_all_single(incoming, outgoing, sizes_in, sizes_out, self.group)
         return [pickle.loads(piece.numpy()) for piece in incoming.cpu().split(sizes_in)]
 
     def on_main(self, action: Callable[[], T]) -> T:

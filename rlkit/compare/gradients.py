@@ -14,7 +14,7 @@ from rlkit.config.specs import FilterSpec, Specs
 from rlkit.jobs.inspector import inspector
 from rlkit.recipe.inputs import Prepared
 from rlkit.recipe.key_sets import keys_with
-from rlkit.rollouts.filter import collect
+from rlkit.rollouts.filter import collect, in_rounds
 from rlkit.rollouts.group_metrics import is_right
 from rlkit.rollouts.source import GroupSource
 from rlkit.rollouts.stream import PromptStream
@@ -50,8 +50,8 @@ class Pool:
         return self.groups[start : self.position]
 
     def next_rollout(self, spec: FilterSpec) -> list[Group]:
-        collected = collect(self.draw, spec)
-        self.position -= len(collected.surplus)
+        start, collected = self.position, collect(in_rounds(self.draw), spec)
+        self.position = start + collected.used
         return collected.groups
 
 

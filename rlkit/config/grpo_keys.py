@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 import trl
 
 from rlkit.common.declarations import Is, described
@@ -198,16 +199,29 @@ class GRPOKeys(trl.GRPOConfig):
     rollout_dtype: str | None = described(
         None, "Sample with a merged copy of the linear layers in this precision.", choices=["bfloat16", "float16"]
     )
-    sampling_token_budget: int = described(
-        131072,
-        "The most tokens in a process's key-value cache. Each row reserves the longest prompt and "
-        "`max_completion_length`, and waits until there is room. One row always runs.",
+    sampling_token_budget: int | None = described(
+        None,
+        "The most tokens in a process's key-value cache, which is as wide as its longest row. Rows that do not fit "
+        "wait, and one always runs. The default follows the memory that the device has free.",
         Is.POSITIVE | Is.FIXED | Is.FREE_ON_RESUME,
     )
-    compile_decoder: bool = described(
-        False,
-        "Compile the decoder's step at one fixed shape, so that a GPU can replay it as a graph.",
+    compile_decoder: bool | None = described(
+        None,
+        "Compile the decoder's step, and on CUDA replay it as a graph. By default a run on CUDA does so if a trial "
+        "shows that the step is right and faster.",
         Is.FIXED | Is.FREE_ON_RESUME,
+    )
+    refill_ahead: bool | None = described(
+        None,
+        "Start as many prompts as `refill` will probably need, at once. That saves time where more rows cost little, "
+        "so by default it is on except on a CPU. The update stays the same.",
+        Is.FREE_ON_RESUME,
+    )
+    rollout_lag: int = described(
+        0,
+        "With 1, the next rollout is sampled before the updates on this one, so that its rewards, or a vLLM server, "
+        "work during them.",
+        Is.NOT_NEGATIVE | Is.AT_MOST_ONE | Is.FIXED_IN_A_RUN,
     )
     fast_path: bool = described(
         True,
@@ -301,6 +315,10 @@ class GRPOKeys(trl.GRPOConfig):
     @property
     def needs_reference(self) -> bool:
         return bool(self.beta) or self.loss_reads("ref") or self.eval_kl
+
+    @property
+    def draws_ahead(self) -> bool:
+        return self.device != torch.device("cpu") if self.refill_ahead is None else self.refill_ahead
 
     @property
     def parts(self) -> int:

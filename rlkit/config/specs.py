@@ -21,6 +21,7 @@ class StreamSpec:
     zero_variance: str
     max_refill_rounds: int
     skip_solved: float | None
+    rollout_lag: int
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class SamplingSpec:
     min_p: float | None
     repetition_penalty: float
     rollout_dtype: str | None
-    sampling_token_budget: int
+    sampling_token_budget: int | None
     generation_kwargs: dict[str, Any] | None
     cache_implementation: str | None
     ds3_gather_for_generation: bool
@@ -115,6 +116,7 @@ class FilterSpec:
     zero_variance_tolerance: float
     zero_variance_reward: str | None
     max_refill_rounds: int
+    draws_ahead: bool
     skip_solved: float | None
     success_reward: str | None
 

@@ -207,6 +207,16 @@ def check_combinations(config: GRPOKeys) -> None:
             "`compile_decoder` needs weights that stay where they are, and ZeRO-3 moves them. Leave it out.",
         ),
         (
+            config.rollout_lag and not config.vllm_importance_sampling_correction,
+            "`rollout_lag` trains on the samples of older weights, so it needs `vllm_importance_sampling_correction`. "
+            "Leave that on.",
+        ),
+        (
+            config.rollout_lag and not config.disable_dropout,
+            "`rollout_lag` runs rewards during the update, and dropout would then share their random numbers by "
+            "chance. Leave `disable_dropout` on.",
+        ),
+        (
             config.metric_for_best_model in ("loss", "eval_loss"),
             "`metric_for_best_model`: evaluation reports no loss. Use `reward` or `accuracy`.",
         ),

@@ -52,9 +52,9 @@ class Job:
     on_cpu: bool = False
     offload: bool = False
     token_budget: float = math.inf  # of the decoder's cache
+    cache_fits_itself: bool = False  # it takes what memory is free, so it needs room for one row only
     vllm_bytes: float = 0.0  # a colocated engine's share of the GPU
     vllm_sleeps: bool = False
-    keeps_cache: bool = False  # through the update, as a compiled decoder does
     uses_vllm: bool = False
 
     @property
@@ -119,7 +119,7 @@ def sampling_memory(job: Job) -> dict[str, float]:
             "vLLM, awake": job.vllm_sleeps * job.vllm_bytes,
             "weights sent": (job.stage == 3) * model.parameters * 2,
         }
-    rows = min(job.rollout_rows / job.gpus, max(1, job.token_budget / length))
+    rows = min(job.rollout_rows / job.gpus, 1 if job.cache_fits_itself else max(1, job.token_budget / length))
     cache = rows * length * 2 * model.layers * model.cache_width * number
     # Gathered, merged with LoRA, or cast by autocast.
     whole = job.stage == 3 or (job.on_cpu and job.fast) or (job.bf16 and job.weight_bytes == 4 and not job.stage)
@@ -134,7 +134,7 @@ def memory(job: Job) -> dict[str, float]:
     states, sampling, update = model_states(job), sampling_memory(job), activations(job)
     runtime = CPU_RUNTIME if job.on_cpu else GPU_RUNTIME
     # A CPU's allocator keeps what one phase has freed, and reuses only about half of it in the next.
-    phases = sorted([sum(sampling.values()), update + job.keeps_cache * sampling.get("key-value cache", 0)])
+    phases = sorted([sum(sampling.values()), update])
     peak = runtime + sum(states.values()) + phases[1] + phases[0] / 2 * job.on_cpu
     return {**states, "activations": update, **sampling, "runtime": runtime, "peak": peak}
 

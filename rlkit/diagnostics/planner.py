@@ -1,5 +1,6 @@
 """From a recipe and its models' configs to a job's sizes, and from those to a recommendation."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -105,11 +106,11 @@ def describe_job(recipe: Recipe, gpus: int, prompt: int | None, capacity: float 
         checkpointing=bool(args.activation_checkpointing),
         fast=args.fast_path and not rescales_positions(config) and _only_attends(config),
         on_cpu=not gpus,
-        token_budget=args.sampling_token_budget,
+        token_budget=args.sampling_token_budget or math.inf,
+        cache_fits_itself=bool(gpus) and not args.sampling_token_budget,
         uses_vllm=args.use_vllm,
         vllm_bytes=args.vllm_gpu_memory_utilization * capacity if args.use_vllm and args.vllm_mode == "colocate" else 0,
         vllm_sleeps=args.vllm_enable_sleep_mode,
-        keeps_cache=args.compile_decoder,
     )
 
 

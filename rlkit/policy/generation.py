@@ -1,13 +1,15 @@
 """Decoding with transformers' `generate`, for any model. It draws the same tokens as rlkit's decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from rlkit.common.errors import is_out_of_memory
 from rlkit.policy.batch import padded
+from rlkit.policy.token_budget import TokenBudget
 from rlkit.policy.token_choice import Draft, Draws, SamplingParams
 
 SAMPLING_ONLY = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
@@ -61,14 +63,29 @@ def generate(
         model.generation_config = saved
 
 
-def waves(drafts: Sequence[Draft], token_budget: float, context: float) -> list[list[Draft]]:
+def waves(drafts: Sequence[Draft], budget: TokenBudget, context: float) -> list[list[Draft]]:
     """Consecutive drafts that `generate` can take together: it pads them, and runs all as long as the longest."""
     result: list[list[Draft]] = []
     longest, most = 0, 0
     for draft in drafts:
         longest, most = max(longest, len(draft.ids)), max(most, draft.left)
-        if not result or (len(result[-1]) + 1) * (longest + most) > token_budget or longest + most > context:
+        if not result or len(result[-1]) >= budget.rows(longest + most) or longest + most > context:
             result.append([])
             longest, most = len(draft.ids), draft.left
         result[-1].append(draft)
     return result
+
+
+def in_waves(run: Callable[[list[Draft]], None], drafts: Sequence[Draft], budget: TokenBudget, context: float) -> None:
+    """If a wave runs out of memory, it and the later drafts go in smaller ones."""
+    while unfinished := [draft for draft in drafts if not draft.finished]:
+        try:
+            for wave in waves(unfinished, budget, context):
+                run(wave)
+            return
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or len(wave) == 1:
+                raise
+            budget = budget.below(len(wave), max(len(draft.ids) + draft.left for draft in wave))
+            for draft in wave:
+                draft.start_over()  # options such as `min_new_tokens` count from the prompt's end

@@ -10,6 +10,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rlkit.policy.fused_lora import FusedLinear
+
 
 def _effective_weight(layer: Any) -> tuple[Tensor, Tensor | None] | None:
     """The (outputs, inputs) weight and the bias that the layer computes with; None unless it is plainly linear."""
@@ -19,7 +21,7 @@ def _effective_weight(layer: Any) -> tuple[Tensor, Tensor | None] | None:
         return layer.weight, layer.bias
     if type(layer) is Conv1D:
         return layer.weight.T, layer.bias
-    if type(layer) is not LoraLinear or layer.lora_variant or layer.merged or layer.disable_adapters:
+    if type(layer) not in (LoraLinear, FusedLinear) or layer.lora_variant or layer.merged or layer.disable_adapters:
         return None
     base = _effective_weight(layer.base_layer)
     names = [name for name in layer.active_adapters if name in layer.lora_A]

@@ -23,8 +23,7 @@ class ModelSpec:
     seed: int
     temperature: float
     fast_path: bool
-    compile_decoder: bool
-    sampling_token_budget: int
+    compile_decoder: bool | None
     needs_reference: bool
     ref_model_name_or_path: str | None
     sync_ref_model: bool

@@ -16,7 +16,6 @@ from rlkit.common.errors import InputError
 from rlkit.common.world import World
 from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import pack
-from rlkit.policy.decoder import Decoder
 from rlkit.policy.model_spec import ModelSpec
 from rlkit.policy.modes import evaluating
 from rlkit.policy.reference import StartingAdapter, check_vocabulary, load_chosen, place
@@ -24,6 +23,7 @@ from rlkit.policy.scorer import Scorer, allow_custom_forward
 from rlkit.policy.shards import fetching, gathered
 from rlkit.policy.shortcuts import why_no_fused_head, why_not_packed
 from rlkit.policy.start import Start, load_start, probe, probe_ids
+from rlkit.policy.stepper import Stepper
 
 # The mean gap in log-probs, in nats, that rounding may explain: in float32 or TensorFloat-32, and in 16 bits.
 ROUNDING = {False: 0.01, True: 0.25}
@@ -35,7 +35,7 @@ class Policy:
     wrapped: nn.Module  # the model inside DDP or DeepSpeed's engine once training has begun, and until then the model
     processor: Any  # a tokenizer, or a processor that holds one
     scorer: Scorer
-    decoder: Decoder | None  # None for a model that only transformers' `generate` can run
+    stepper: Stepper | None  # None for a model that only transformers' `generate` can run
     reference: nn.Module | StartingAdapter | None
     accelerator: Accelerator
     world: World
@@ -45,6 +45,7 @@ class Policy:
         cls, name: str, spec: ModelSpec, processor: Any = None, peft_config: Any = None, quantization: Any = None
     ) -> "Policy":
         """For one process that does not train. A trainer calls `load_start` and `of` around TRL's constructor."""
+        spec = replace(spec, compile_decoder=bool(spec.compile_decoder))  # compiling pays only over many rollouts
         start = load_start(name, spec, processor, peft_config, quantization)
         model, words = base_of(start.model), getattr(start.processor, "tokenizer", start.processor)
         words.pad_token = words.pad_token or words.eos_token
@@ -73,10 +74,16 @@ class Policy:
             reference = place(reference, accelerator)
         if spec.compile_decoder and not scorer.packs:
             raise InputError("`compile_decoder` needs a model that takes a packed row, and this one does not.")
-        decoder = Decoder(base_of(model), spec.sampling_token_budget, spec.compile_decoder) if scorer.packs else None
-        policy = cls(model, model, start.processor, scorer, decoder, reference, accelerator, spec.world)
+        may_try = spec.world.device.type == "cuda" and not spec.shards_weights
+        compiles = spec.compile_decoder if may_try else bool(spec.compile_decoder)
+        stepper = Stepper(base_of(model), compiles) if scorer.packs else None
+        policy = cls(model, model, start.processor, scorer, stepper, reference, accelerator, spec.world)
         policy.check_start(start.given, spec)
         return policy
+
+    @property
+    def engine(self) -> nn.Module | None:
+        return None if self.wrapped is self.model else self.wrapped
 
     @property
     def supports_packing(self) -> bool:
@@ -95,7 +102,7 @@ class Policy:
         """Every process must enter."""
         assert self.reference is not None
         if isinstance(self.reference, StartingAdapter):
-            with self.reference.restored(engine=None if self.wrapped is self.model else self.wrapped) as model:
+            with self.reference.restored(self.engine) as model:
                 yield model
         else:
             allow_custom_forward(base_of(getattr(self.reference, "module", self.reference)))

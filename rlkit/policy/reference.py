@@ -18,6 +18,7 @@ from rlkit.policy.adapters import adapter_base
 from rlkit.policy.model_setup import keep_quantized_layers_trainable, load_tokenizer, with_saved_adapter
 from rlkit.policy.modes import clone, evaluating
 from rlkit.policy.shards import gathered, is_sharded
+from rlkit.policy.trained_weights import copy_of_trained, holding
 from rlkit.policy.weights import load_model
 
 MOVED = "reference_state.pt"
@@ -99,31 +100,11 @@ class StartingAdapter:
         plain = type(config) is LoraConfig and config.init_lora_weights in (True, "gaussian") and config.bias == "none"
         if is_new and plain and not any(getattr(module, "lora_variant", None) for module in policy.modules()):
             return cls(policy, None)
-        trainable = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
-        with gathered(trainable.values()):
-            return cls(policy, {name: weight.detach().to("cpu", copy=True) for name, weight in trainable.items()})
+        return cls(policy, copy_of_trained(policy))
 
     @contextmanager
     def restored(self, engine: Any) -> Iterator[nn.Module]:
         """`engine` is what wraps the policy, if anything does. Every process must enter."""
-        with evaluating(self.policy):
-            if self.values is None:
-                with self.policy.disable_adapter():
-                    yield self.policy
-                return
-            trained = self._swap(self.values, engine)
-            try:
-                yield self.policy
-            finally:
-                self._swap(trained, engine)
-
-    @torch.no_grad()
-    def _swap(self, values: dict[str, Tensor], engine: Any) -> dict[str, Tensor]:
-        if engine is not None and is_sharded(self.policy):
-            engine.empty_partition_cache()  # ZeRO-3 may be fetching the weights ahead of a pass
-        weights = {name: self.policy.get_parameter(name) for name in values}
-        with gathered(weights.values(), to_modify=True):
-            before = {name: weight.detach().clone() for name, weight in weights.items()}
-            for name, weight in weights.items():
-                weight.copy_(values[name])
-        return before
+        start = self.policy.disable_adapter() if self.values is None else holding(self.policy, self.values, engine)
+        with evaluating(self.policy), start:
+            yield self.policy

@@ -14,6 +14,7 @@ from rlkit.policy.batch import pack
 from rlkit.policy.decoder import Decoder
 from rlkit.policy.head import logit_transform
 from rlkit.policy.scorer import run_on
+from rlkit.policy.token_budget import TokenBudget
 from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
 
 PROMPT, FIRST, SECOND = [3, 1, 4], [1, 5, 9, 2, 6, 5], [3, 5, 8, 9, 7]
@@ -102,7 +103,7 @@ def _decoding_gap(model: PreTrainedModel) -> float:
     """Between the decoder's log-probs and the model's own, as a share of the largest logit."""
     prompts = [_ids(PROMPT, model), _ids(FIRST, model)]
     drafts = [Draft(Request(ids, DECODED, Key(0, False, 0, 0))) for ids in prompts]
-    Decoder(model, token_budget=1000).decode(drafts, SamplingParams(stop_ids=()))
+    Decoder(model, TokenBudget()).decode(drafts, SamplingParams(stop_ids=()))
     ids = torch.tensor(drafts[-1].ids, device=model.device).long()
     logits = type(model).forward(model, input_ids=ids[None], use_cache=False).logits[0, -DECODED - 1 : -1].float().cpu()
     own = logits.log_softmax(dim=-1)[range(DECODED), ids[-DECODED:].cpu()]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import set_seed
 
 from rlkit.policy.adapters import adapter_base, base_of
+from rlkit.policy.fused_lora import fuse_adapters
 from rlkit.policy.generation import drop_idle_settings
 from rlkit.policy.lora_settings import check_agrees, chosen_in
 from rlkit.policy.model_setup import (
@@ -87,6 +88,8 @@ def _with_adapter(model: nn.Module, spec: ModelSpec, processor: Any, peft_config
         model = make_trainable(model)
     if not spec.keeps_masters:
         widen_trained(model)
+    if spec.fast_path and not spec.shards_weights:
+        fuse_adapters(model)
     reference = StartingAdapter.of(model, is_new=peft_config is not None)
     return Start(model, processor, reference, given, spec.cast_lm_head_to_fp32)
 

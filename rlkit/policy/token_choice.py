@@ -1,8 +1,11 @@
 """Turn logits into tokens, with random numbers that belong to the completion and not to the batch."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from math import isqrt
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,10 @@ from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
 
 from rlkit.policy.batch import Ids
 from rlkit.policy.transfer import upload
+
+# The tokens between two looks at which rows have finished. On a CPU a look costs nothing, so there it is 1.
+LOOK_EVERY = 8
+NOISE_THREADS = 4
 
 
 class Key(NamedTuple):
@@ -67,12 +74,48 @@ class SamplingParams:
     repetition_penalty: float = 1.0
 
 
+class Clocks:
+    """A completion's random numbers, token after token. Any thread may make them early, and they stay the same."""
+
+    def __init__(self, key: Key) -> None:
+        self._generator, self._lock = key.generator(), Lock()
+        self._first, self._made = 0, np.empty((0, 2, 0), np.float32)
+
+    def make(self, end: int, side: int) -> None:
+        """Those of the tokens before `end`."""
+        with self._lock:
+            if (missing := end - self._first - len(self._made)) > 0:
+                more = self._generator.standard_exponential((missing, 2, side)).astype(np.float32)
+                self._made = np.concatenate([self._made, more]) if len(self._made) else more
+
+    def between(self, start: int, end: int, side: int) -> np.ndarray:
+        """(tokens, 2, side). Those before `start` are forgotten."""
+        self.make(end, side)
+        with self._lock:
+            self._first, self._made = start, self._made[start - self._first :]
+            return self._made[: end - start]
+
+
+@cache
+def _noise_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(NOISE_THREADS, "rlkit-noise")
+
+
+def _make_all(wanted: list[tuple[Clocks, int]], side: int) -> None:
+    for clocks, end in wanted:
+        clocks.make(end, side)
+
+
 class Draft:
     """A request, and what has been drawn for it so far."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.drawn, self.finished = request, 0, False
-        self.generator = request.key.generator() if request.key else None
+        self.request = request
+        self.start_over()
+
+    def start_over(self) -> None:
+        request, self.drawn, self.finished = self.request, 0, False
+        self.clocks = Clocks(request.key) if request.key else None
         self._pieces = [np.empty((3, 0), np.float32)]
         self.ids = np.asarray(request.ids, np.int32)  # with the tokens drawn
 
@@ -90,6 +133,7 @@ class Draft:
         self.ids = np.concatenate([self.ids, piece[0].astype(np.int32)])
         self.drawn += piece.shape[1]
         self.finished = bool(stops) or not self.left
+        self.clocks = None if self.finished else self.clocks
 
     def sample(self, exact: bool) -> Sample:
         _, logp, entropy = np.concatenate(self._pieces, axis=1)
@@ -106,17 +150,22 @@ class Draws:
         self, drafts: Sequence[Draft], steps: int, params: SamplingParams, vocabulary: int, device: torch.device
     ) -> None:
         self.drafts, self.params, self._results = drafts, params, list[Tensor]()
-        noise = np.ones((len(drafts), steps, 2, isqrt(vocabulary - 1) + 1), np.float32)
-        for draft, clocks in zip(drafts, noise, strict=True):
-            if draft.generator:
-                clocks[:] = draft.generator.standard_exponential(clocks.shape)
+        side = isqrt(vocabulary - 1) + 1
+        noise = np.ones((len(drafts), steps, 2, side), np.float32)
+        for draft, own in zip(drafts, noise, strict=True):
+            if draft.clocks:
+                own[:] = draft.clocks.between(draft.drawn, draft.drawn + steps, side)
+        if device != torch.device("cpu"):  # the next ones are made while the device works. numpy frees the GIL for that
+            wanted = [(draft.clocks, draft.drawn + steps + LOOK_EVERY) for draft in drafts if draft.clocks]
+            for thread in range(NOISE_THREADS):
+                _noise_threads().submit(_make_all, wanted[thread::NOISE_THREADS], side)
         # A row's last token may stand at the end of the model's positions, so no surplus goes further.
         places = np.array([len(d.ids) - 1 + np.arange(steps).clip(max=d.left) for d in drafts])
         seen = [draft.ids if params.repetition_penalty != 1 else draft.ids[-1:] for draft in drafts]
         history = np.empty((len(drafts), max(map(len, seen))), int)
         for line, ids in zip(history, seen, strict=True):  # padding with a row's own token adds nothing to it
             line[:], line[-len(ids) :] = ids[0], ids
-        greedy = np.array([draft.generator is None for draft in drafts])
+        greedy = np.array([draft.request.key is None for draft in drafts])
         self._noise, self.positions, self._history, self._greedy = upload([noise, places, history, greedy], device)
         self._any_greedy, self._cuts = greedy.any(), _cuts(params)
 

@@ -1,7 +1,7 @@
 """What plays an episode for each prompt, and the two ways that need no turn loop."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,7 +11,7 @@ import numpy as np
 
 from rlkit.common.errors import InputError, MisalignedRollout
 from rlkit.policy.batch import Ids
-from rlkit.policy.token_choice import Key, Request
+from rlkit.policy.token_choice import Key, Request, Sample
 from rlkit.rewards.text import Text
 from rlkit.rollouts.chat_tokenizer import ChatTokenizer
 from rlkit.rollouts.reader import Reading, TurnReader
@@ -48,14 +48,25 @@ class SingleTurn:
     context: float  # the most tokens that the model takes
 
     def run(self, prompts: Sequence[Prompt], keys: Sequence[Key | None], group_size: int) -> list[Trajectory]:
-        chats, encoded = [], []
+        requests = self.requests(prompts, keys)
+        return self.trajectories(prompts, requests, self.sampler.sample(requests))
+
+    def _by_tools(self, prompts: Sequence[Prompt]) -> Iterator[tuple[ChatTokenizer, list[Prompt]]]:
         for _, rows in groupby(prompts, lambda prompt: prompt.example.get("tools")):
             same_tools = list(rows)
-            chats += [self.reader.chat.for_row(same_tools[0].example)] * len(same_tools)
-            encoded += chats[-1].encode([prompt.text for prompt in same_tools])
+            yield self.reader.chat.for_row(same_tools[0].example), same_tools
+
+    def requests(self, prompts: Sequence[Prompt], keys: Sequence[Key | None]) -> list[Request]:
+        encoded = [ids for chat, rows in self._by_tools(prompts) for ids in chat.encode([row.text for row in rows])]
         for ids in encoded:
             check_room(ids, self.budget, self.context, self.reader.chat)
-        samples = self.sampler.sample([Request(ids, self.budget, key) for ids, key in zip(encoded, keys, strict=True)])
+        return [Request(ids, self.budget, key) for ids, key in zip(encoded, keys, strict=True)]
+
+    def trajectories(
+        self, prompts: Sequence[Prompt], requests: Sequence[Request], samples: Sequence[Sample]
+    ) -> list[Trajectory]:
+        chats = [chat for chat, rows in self._by_tools(prompts) for _ in rows]
+        encoded = [np.asarray(request.ids) for request in requests]
         return [
             Trajectory(
                 prompt_ids=ids,

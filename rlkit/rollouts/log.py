@@ -77,13 +77,17 @@ class RolloutLog:
         tokens = list(chain.from_iterable(self.world.all_gather(self._tokens)))
         return describe_outcomes(outcomes_of(self.measured)) | describe_tokens(tokens)
 
-    def transcripts(self, trained: Sequence[Group] = (), advantages: Sequence[float] = ()) -> list[Transcript]:
-        """In the order drawn, and with the advantages of the rows of `trained`.
-
-        Every process must call this, and only the main one gets any.
-        """
+    def transcripts(self) -> list[Transcript]:
+        """In the order drawn. Every process must call this, and only the main one gets any."""
         parcels: list[list[Transcript]] = [self._transcripts, *[[]] * (self.world.size - 1)]
         rows = {(row.prompt.position, row.member): row for sent in self.world.exchange(parcels) for row in sent}
-        places = ((group.prompt.position, member) for group in trained for member in range(len(group.outcomes)))
-        known = dict(zip(places, advantages, strict=True))
-        return [replace(rows[place], advantage=known.get(place)) for place in sorted(rows)]
+        return [rows[place] for place in sorted(rows)]
+
+
+def with_advantages(
+    rows: Sequence[Transcript], trained: Sequence[Group], advantages: Sequence[float]
+) -> list[Transcript]:
+    """`advantages` has one for each row of `trained`."""
+    places = ((group.prompt.position, member) for group in trained for member in range(len(group.outcomes)))
+    known = dict(zip(places, advantages, strict=True))
+    return [replace(row, advantage=known.get((row.prompt.position, row.member))) for row in rows]

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,14 @@ GREEDY = [None]
 Members = Sequence[int | None]  # places in a group, where None stands for the greedy completion
 
 
+class _Batch(NamedTuple):
+    """What the reward functions get in one call."""
+
+    prompts: Sequence[Prompt]
+    members: Members
+    is_measured: bool
+
+
 @dataclass(frozen=True)
 class GroupSource:
     """Turns prompts into scored groups. Every process must make each call, with the same prompts."""
@@ -38,7 +46,7 @@ class GroupSource:
     trainer_state: Any = None  # which reward functions may ask for
     held_out: bool = False  # held-out prompts have random numbers of their own
     timer: Timer = field(default_factory=Timer)
-    _logged: list[dict[str, list[float]]] = field(default_factory=list)  # one entry for each draw
+    _logged: dict[str, list[tuple[float, int]]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def tokenizer(self) -> ChatTokenizer:
@@ -51,29 +59,45 @@ class GroupSource:
     def draw_together(self, prompts: Sequence[Prompt], *kinds: Members) -> list[list[Group]]:
         """Each kind of group for each prompt, from the same sampler calls. Rewards see each kind on its own."""
         spec, drawn = self.spec, [list[Group]() for _ in kinds]
-        self._logged.append(defaultdict(list))
         # Any machine that can sample a rollout can sample this many rows at once.
         rows = max(
             spec.generation_batch_size, spec.per_device_eval_batch_size * self.world.size if self.held_out else 0
         )
         step = max(1, rows // sum(map(len, kinds)))
         for start in range(0, len(prompts), step):
-            some = prompts[start : start + step]
-            shares = [self._own_share(some, members) for members in kinds]
-            trajectories = iter(self._play(list(chain.from_iterable(shares)), len(kinds[0])))
-            for groups, members, share in zip(drawn, kinds, shares, strict=True):
-                own = [next(trajectories) for _ in share]
-                with self.timer.phase("reward"):
-                    groups += self._grouped(some, members, [prompt for prompt, _ in share], own)
+            batches = [_Batch(prompts[start : start + step], members, members != GREEDY) for members in kinds]
+            for groups, new in zip(drawn, self._sample(batches)(), strict=True):
+                groups += new
         return drawn
+
+    def sample(self, prompts: Sequence[Prompt], size: int, measured: int) -> Callable[[], list[Group]]:
+        """Sample now, and score when the result is called. `logged_means` describes the first `measured` prompts."""
+        batches = [_Batch(prompts[:measured], range(size), True), _Batch(prompts[measured:], range(size), False)]
+        score = self._sample([batch for batch in batches if batch.prompts])
+        return lambda: list(chain.from_iterable(score()))
+
+    def _sample(self, batches: Sequence[_Batch]) -> Callable[[], list[list[Group]]]:
+        shares = [self._own_share(batch.prompts, batch.members) for batch in batches]
+        rows = list(chain.from_iterable(shares))
+        with self.timer.phase("sample"):
+            played = iter(self.episodes.run([prompt for prompt, _ in rows], self.keys(rows), len(batches[0].members)))
+
+        def score() -> list[list[Group]]:
+            with self.timer.phase("reward"):
+                return [
+                    self.grouped(prompts, members, [p for p, _ in share], [next(played) for _ in share], is_measured)
+                    for (prompts, members, is_measured), share in zip(batches, shares, strict=True)
+                ]
+
+        return score
 
     def score(self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory]) -> list[Reward]:
         """The rewards of any trajectories, one for each prompt, on this process alone."""
         return self.rewards.score(trajectories, self._call(prompts), self.tokenizer)
 
     def logged_means(self) -> dict[str, float]:
-        """What reward functions have passed to `log_metric` for the sampled episodes of the first draw."""
-        return {name: fmean(values) for name, values in self._logged[0].items()}
+        """What reward functions have passed to `log_metric` for the measured episodes. A call counts by its rows."""
+        return {name: fmean(*zip(*pairs, strict=True)) for name, pairs in self._logged.items()}
 
     def _own_share(self, prompts: Sequence[Prompt], members: Members) -> list[tuple[Prompt, int | None]]:
         """Consecutive rows. Users' functions expect equally many on every process, so the last is repeated to fit."""
@@ -82,11 +106,9 @@ class GroupSource:
         rows = (min(self.world.index * size + offset, total - 1) for offset in range(size))
         return [(prompts[row // len(members)], members[row % len(members)]) for row in rows]
 
-    def _play(self, rows: Sequence[tuple[Prompt, int | None]], group_size: int) -> list[Trajectory]:
+    def keys(self, rows: Sequence[tuple[Prompt, int | None]]) -> list[Key | None]:
         seed = self.spec.seed
-        keys = [None if member is None else Key(seed, self.held_out, p.position, member) for p, member in rows]
-        with self.timer.phase("sample"):
-            return self.episodes.run([prompt for prompt, _ in rows], keys, group_size)
+        return [None if member is None else Key(seed, self.held_out, p.position, member) for p, member in rows]
 
     def _call(self, prompts: Sequence[Prompt]) -> Call:
         names = [name for name in prompts[0].example if name not in RESERVED_COLUMNS]
@@ -100,8 +122,13 @@ class GroupSource:
             self.spec.reward_warning_seconds,
         )
 
-    def _grouped(
-        self, prompts: Sequence[Prompt], members: Members, own_prompts: list[Prompt], trajectories: list[Trajectory]
+    def grouped(
+        self,
+        prompts: Sequence[Prompt],
+        members: Members,
+        own_prompts: list[Prompt],
+        trajectories: list[Trajectory],
+        is_measured: bool,
     ) -> list[Group]:
         """Score this process's share, and tell the others the outcomes."""
         call, rewards, failure = self._call(own_prompts), [], None
@@ -115,8 +142,8 @@ class GroupSource:
             if message:  # a reward that fails on one process fails on all, so that none is left waiting
                 raise failure or RewardError(message)
             outcomes += share
-            for name, values in metrics.items() if members != GREEDY else ():
-                self._logged[-1][name] += values
+            for name, values in metrics.items() if is_measured else ():
+                self._logged[name] += [(value, len(share)) for value in values]
 
         size, first, groups = len(members), self.world.index * len(trajectories), []
         for start, prompt in zip(range(0, len(prompts) * size, size), prompts, strict=True):

@@ -52,6 +52,7 @@ class PromptStream:
         self.epoch_size = None if isinstance(dataset, IterableDataset) else len(dataset)
         self.position = self.drawn = 0
         self.solved: set[int] = set()
+        self.live_share = 0.5  # of the recent groups, for `refill_ahead`. At first it is a guess
         self._source, self._source_position = self._epochs(), 0
         # Where the latest `take` began, so that giving prompts back does not read the data again from its start.
         self._mark, self._mark_position = self._epochs(), 0
@@ -94,10 +95,12 @@ class PromptStream:
         return past_the_end or min(self.left(spec), self.epoch_size - len(self.solved)) < spec.prompts_per_rollout
 
     def state(self) -> dict[str, Any]:
-        return {"position": self.position, "drawn": self.drawn, "solved": sorted(self.solved)}
+        counts = {"position": self.position, "drawn": self.drawn}
+        return counts | {"solved": sorted(self.solved), "live_share": self.live_share}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.position, self.drawn, self.solved = state["position"], state["drawn"], set(state["solved"])
+        self.live_share = state["live_share"]
 
     @contextmanager
     def rewinding_on_error(self) -> Iterator[None]:

@@ -19,9 +19,9 @@ def write_progress(checkpoint: Path, progress: dict[str, Any]) -> None:
 
 
 def read_progress(checkpoint: Path) -> dict[str, Any]:
-    """In the newest format, with every key. `logs`, `rollout` and `unscored_prompts` may be None."""
+    """In the newest format, with every key."""
     saved = torch.load(checkpoint / PROGRESS_FILE, weights_only=True)
-    # Format 1 has none of these, and format 2 lacks the last three.
+    # Format 1 has none of these, and format 2 only the first three.
     progress = {
         "drawn": saved["position"],
         "solved": [],
@@ -29,6 +29,12 @@ def read_progress(checkpoint: Path) -> dict[str, Any]:
         "unscored_prompts": None,
         "working_tools": [],
         "evaluation_due": False,
+        "sampled_prompts": saved.get("drawn", saved["position"]),
+        "live_share": 0.5,
+        "newly_solved": [],
+        "waiting": None,
+        "to_redo": None,
+        "compiled": None,
     } | saved
     if saved["rollout"] and "completions" in saved["rollout"]:
         progress["rollout"] = _sizes_from_format_1(saved["rollout"])

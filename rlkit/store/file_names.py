@@ -16,6 +16,7 @@ MODEL_FILES = (*WEIGHTS, *TOKENIZER, "additional_chat_templates/*.jinja")
 TRAINING_STATE = (
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth", "trainer_state.json", "training_args.bin"),
     *("rlkit_state.pt", "rollout_*.pt", "critic_state.pt", "reference_state.pt", "complete.json", "README.md"),
+    *("waiting/rollout_*.pt", "waiting/weights.pt"),
     *("latest", "zero_to_*.py"),
     *("global_step*/*_states.pt", "critic_state/latest", "critic_state/zero_to_*.py", "critic_state/*/*_states.pt"),
 )

@@ -33,13 +33,10 @@ from rlkit.rewards.text import Text
 from rlkit.rollouts.checks import check_limits, checked_prompts, with_prompts
 from rlkit.rollouts.environments import Environments
 from rlkit.rollouts.evaluation import Evaluation
-from rlkit.rollouts.filter import Collected, collect
-from rlkit.rollouts.group_metrics import describe_groups, solved_prompts
-from rlkit.rollouts.log import RolloutLog, Transcript, logged_groups
+from rlkit.rollouts.log import Transcript, with_advantages
 from rlkit.rollouts.reward_set import RewardSet
 from rlkit.rollouts.stream import PromptStream, check_dataset, is_chat
 from rlkit.rollouts.task import Task
-from rlkit.rollouts.types import outcomes_of
 from rlkit.rollouts.vllm import Engine
 from rlkit.rollouts.vllm_start import start_engine
 from rlkit.store import checkpoints
@@ -47,6 +44,7 @@ from rlkit.store.checkpoint_state import read_progress, write_progress
 from rlkit.trainers.overrides import Assignments, refuse_overrides
 from rlkit.trainers.saver import ELSEWHERE, checkpoint_names, swapped
 from rlkit.trainers.trl_base import TRLBase, measured
+from rlkit.update.drawing import Drawn
 from rlkit.update.guards import check_loss, zero_loss
 from rlkit.update.micro_batches import MicroBatch
 from rlkit.update.passes import Passes
@@ -54,6 +52,7 @@ from rlkit.update.pipeline import Pipeline
 from rlkit.update.preparation import RolloutReport, prepare_rollout
 from rlkit.update.rollout import Rollout
 from rlkit.update.rollout_files import load_rollout, save_rollout
+from rlkit.update.supply import Supply
 from rlkit.update.token_metrics import TokenMetrics
 
 logger = logging.getLogger("rlkit")
@@ -162,13 +161,14 @@ class GRPOTrainer(TRLBase):
             set_seed(args.seed + args.process_index)  # a colocated engine seeds the global generators by rank alone
         if self.aux_loss_enabled:
             logger.warning("The model's router loss is not applied: it would depend on the batch layout.")
-        if self.policy.decoder and specs.sampling.generate_options and self.policy.world.is_main:
+        if self.policy.stepper and specs.sampling.generate_options and self.policy.world.is_main:
             logger.warning("Sampling takes a slower path, for `generation_kwargs` or `cache_implementation`.")
 
     def _start_afresh(self) -> None:
         self._refresh_pipeline()
         self.stream = PromptStream(self.train_dataset, self.pipeline.specs.stream)
-        self.sampled_tokens = self.rewards.unscored_prompts = 0
+        self.supply = Supply(self.stream)
+        self.sampled_tokens = self.sampled_prompts = self.rewards.unscored_prompts = 0
         self.rollout: Rollout | None = None
         self.transcripts: list[Transcript] = []  # what the current step drew, for callbacks on the main process
         self.final_evaluation: Evaluation | None = None  # of the finished model, if training has made one
@@ -193,26 +193,18 @@ class GRPOTrainer(TRLBase):
             yield loss
 
     def _next_rollout(self) -> Rollout:
-        # A rollout is scored at the temperature that it was sampled at, in all its updates.
-        self.policy = self.policy.at_temperature(self.args.temperature)
-        pipeline = self.pipeline = replace(self.pipeline, policy=self.policy)
-        specs, stream, source = pipeline.specs, self.stream, pipeline.source(timer=self.timer)
-        size = specs.filter.num_generations
-        text_groups = math.inf if self.log_completions else logged_groups(size)
-        log = RolloutLog(self.policy.world, text_groups, specs.filter.prompts_per_rollout)
-
         # prompts -> episodes -> rewards -> filter and refill
-        with stream.rewinding_on_error(), pipeline.sampler_awake():
-            left = stream.left(specs.stream)
-            collected = collect(lambda count: source.draw(stream.take(count), size), specs.filter, left, log.add)
-            self.rewards.count_unscored(log.groups)
-            stream.solved |= solved_prompts(log.groups, specs.filter, self.rewards.checker)
-        stream.give_back(collected.surplus)
+        is_last = self.state.global_step + self.args.updates_per_rollout >= self.state.max_steps
+        drawn = self.supply.next(self.pipeline, self.timer, is_last, self.log_completions)
+
+        # A rollout is scored at the temperature that it was sampled at, in all its updates.
+        self.policy = self.policy.at_temperature(drawn.temperature)
+        self.pipeline = replace(self.pipeline, policy=self.policy)
 
         # -> old, ref and values -> advantages
         with self.timer.phase("score"):
-            rollout, report = prepare_rollout(collected.groups, pipeline.objective(self.beta), self.passes())
-        self._report_rollout(log, collected, report, source.logged_means())
+            rollout, report = prepare_rollout(drawn.scored, self.pipeline.objective(self.beta), self.passes())
+        self._report_rollout(drawn, report)
         return rollout
 
     def passes(self) -> Passes:
@@ -266,16 +258,16 @@ class GRPOTrainer(TRLBase):
             metrics.pop("entropy", None)  # the sampler's covers the rows that the update skips, too
         if self.rollout and self.rollout.beta:
             metrics["beta"] = self.rollout.beta
-        solved = {"solved_prompts": len(self.stream.solved)} if args.skip_solved else {}
+        solved = {"solved_prompts": len(self.supply.solved)} if args.skip_solved else {}
         totals = {"num_tokens": self.state.num_input_tokens_seen, "sampled_tokens": self.sampled_tokens}
-        self.record(metrics, totals | {"sampled_prompts": self.stream.drawn} | solved)
+        self.record(metrics, totals | {"sampled_prompts": self.sampled_prompts} | solved)
         self.pipeline.weights_changed()
 
         if self.state.global_step + 1 == self.state.max_steps and args.logging_strategy != "no":
             self.control.should_log = True  # or the steps since the last log would be lost
         if (self.state.global_step + 1) % args.updates_per_rollout == 0:
             self.rollout = None
-            if self.stream.is_used_up(self.pipeline.specs.stream):
+            if self._has_no_prompts_left():
                 self.control.should_training_stop = self.control.should_log = True
                 self.control.should_save = args.save_strategy != "no"
 
@@ -313,17 +305,12 @@ class GRPOTrainer(TRLBase):
 
     # Logs, and the length of a run
 
-    def _report_rollout(
-        self, log: RolloutLog, collected: Collected, report: RolloutReport, of_rewards: dict[str, float]
-    ) -> None:
-        args, groups = self.args, describe_groups(log.measured, self.pipeline.specs.filter, self.rewards.checker)
-        groups["refill/rounds"] = collected.refill_rounds
-        if args.zero_variance == "refill":
-            groups["refill/discarded_tokens"] = collected.discarded_tokens
-        self.record(log.metrics() | groups | of_rewards | report.metrics, {})
-        self.sampled_tokens += log.tokens
-        self.state.num_input_tokens_seen += log.tokens + sum(o.prompt_length for o in outcomes_of(log.groups))
-        self.transcripts = log.transcripts(collected.groups, report.advantages)
+    def _report_rollout(self, drawn: Drawn, report: RolloutReport) -> None:
+        args = self.args
+        self.record(drawn.metrics | report.metrics, {})
+        self.sampled_tokens, self.sampled_prompts = self.sampled_tokens + drawn.sampled_tokens, drawn.prompts_so_far
+        self.state.num_input_tokens_seen += drawn.sampled_tokens + drawn.prompt_tokens
+        self.transcripts = with_advantages(drawn.transcripts, drawn.scored.groups, report.advantages)
         if self.log_completions and self.transcripts:
             self.record_completions(self.transcripts)
         if args.kl_target and args.kl_horizon and "kl/sequence" in report.metrics:
@@ -331,7 +318,10 @@ class GRPOTrainer(TRLBase):
             self.beta = adapted_beta(self.beta, kl, args.kl_target, report.completions, args.kl_horizon)
 
     def is_done(self) -> bool:
-        return super().is_done() or (self.rollout is None and self.stream.is_used_up(self.pipeline.specs.stream))
+        return super().is_done() or (self.rollout is None and self._has_no_prompts_left())
+
+    def _has_no_prompts_left(self) -> bool:
+        return not self.supply.is_ahead and self.stream.is_used_up(self.pipeline.specs.stream)
 
     # Starting and resuming
 
@@ -370,26 +360,35 @@ class GRPOTrainer(TRLBase):
             self.pipeline.weights_changed()  # by `load_best_model_at_end`
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self.supply.settle()
         output = super()._finalize_training(*args, **kwargs)
         if self.is_done():
             self.rewards.require_scores()
         return output
 
+    def _write_checkpoint(self, model: nn.Module, trial: Any, timed: bool) -> None:
+        self.supply.settle()  # before the random state is saved, which reward functions may draw from
+        super()._write_checkpoint(model, trial, timed)
+
     def save_progress(self, folder: Path) -> None:
         rollout = self.rollout and save_rollout(self.rollout, folder, self.args.process_index)
-        logs = self.pending_logs()
+        logs, supply = self.pending_logs(), self.supply.save(folder, self.policy.world)
         if self.args.sync_ref_model:
             save_moved(self.ref_model, folder, self.args.should_save)
         if self.args.should_save:
-            progress = self.stream.state() | {"sampled_tokens": self.sampled_tokens, "beta": self.beta}
+            progress = supply | {"sampled_tokens": self.sampled_tokens, "sampled_prompts": self.sampled_prompts}
+            progress |= {"beta": self.beta, "compiled": self.policy.stepper and self.policy.stepper.choice}
             progress |= {"rollout": rollout, "logs": logs, "evaluation_due": self.evaluation_due}
             write_progress(folder, progress | self.task.state())
 
     def load_progress(self, folder: Path) -> None:
         args, progress = self.args, read_progress(folder)
-        self.stream.restore(progress)
+        self.supply.load(progress, folder, self.policy.world)
         self.task.restore(progress)
-        self.sampled_tokens, self.beta = progress["sampled_tokens"], progress["beta"]
+        self.sampled_tokens, self.sampled_prompts = progress["sampled_tokens"], progress["sampled_prompts"]
+        self.beta = progress["beta"]
+        if self.policy.stepper:
+            self.policy.stepper.keep(progress["compiled"])
         self.evaluation_due = progress["evaluation_due"] and args.eval_strategy != "no"
         if args.sync_ref_model:
             load_moved(self.ref_model, folder)
@@ -406,6 +405,7 @@ class GRPOTrainer(TRLBase):
 
     def evaluate_prompts(self, dataset: Iterable[dict[str, Any]], samples: int | None = None) -> Evaluation:
         self._apply_changes(in_a_run=self.is_in_train)
+        self.supply.settle()
         args, stream = self.args, self.pipeline.specs.stream
         if self.is_deepspeed_enabled and self.model_wrapped is self.model:
             self.model.to(args.device)  # no engine has placed it yet

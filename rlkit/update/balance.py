@@ -14,7 +14,7 @@ def balance(
 ) -> list[list[list[int]]]:
     """For each process, equally many micro-batches of indices, from the rows' prompt digests and lengths.
 
-    A micro-batch may have any number of rows, but no more tokens than `batch_size` of the step's longest row.
+    A micro-batch may have any number of rows, but no more tokens than `batch_size` rows could come to.
     """
     whole = prompts + completions
     order = np.arange(len(whole)) if packed else np.argsort(-whole, kind="stable")
@@ -36,7 +36,11 @@ def balance(
         return chunks
 
     longest = max(alone, default=1)
-    limits = range(longest, batch_size * longest + 1)
+    most = batch_size * longest
+    if packed and rows:  # neighbours share their prompts, and a small batch size should save that memory too
+        further = np.convolve(after_another - completions, np.arange(batch_size) > 0).max()
+        most = min(most, int(prompts.max() + further + batch_size * completions.max()))
+    limits = range(longest, most + 1)
     count = max(1, math.ceil(len(fill(limits[-1])) / processes))
     chunks = fill(limits[bisect_left(limits, True, key=lambda limit: len(fill(limit)) <= count * processes)])
     # Each process takes consecutive chunks, so rows mostly stay where they were sampled.

@@ -14,7 +14,7 @@ from rlkit.objective.surrogates import RATIOS, Surrogate, stays_on_policy
 from rlkit.objective.value import value_loss
 from rlkit.policy.head import Scores
 from rlkit.rollouts.types import Group
-from rlkit.update.credit import against_the_group, over_time, shaped_rewards
+from rlkit.update.credit import against_the_group, over_time
 from rlkit.update.micro_batches import MicroBatch
 from rlkit.update.own_methods import token_loss
 from rlkit.update.rollout import Rollout
@@ -53,11 +53,10 @@ class Objective:
         other_terms = self.advantage.has_critic or spec.entropy_coef or (self.beta and spec.kl_placement == "loss")
         return spec.fast_path and not other_terms and not isinstance(spec.surrogate, Method)
 
-    def with_advantages(self, rollout: Rollout, groups: Sequence[Group]) -> Rollout:
-        """Every process must call this."""
+    def with_advantages(self, rollout: Rollout, groups: Sequence[Group], rewards: Tensor) -> Rollout:
+        """`rewards` are the shaped ones. Every process must call this."""
         if not groups:
             return rollout
-        rewards = shaped_rewards(groups, self.shaping, self.weights, self.world)
         credit = against_the_group if self.advantage.compares_rows else over_time
         return credit(rollout, groups, rewards, self.advantage, self.world)
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from rlkit.common.world import World
 from rlkit.objective.moments import Moments
 from rlkit.objective.value import explained_variance
 from rlkit.rollouts.types import Group
+from rlkit.update.credit import shaped_rewards
 from rlkit.update.objective import Objective
 from rlkit.update.passes import Passes
 from rlkit.update.rollout import Experience, Rollout
@@ -25,15 +27,34 @@ class RolloutReport:
     completions: int  # the rows with a live token
 
 
-def prepare_rollout(groups: Sequence[Group], objective: Objective, passes: Passes) -> tuple[Rollout, RolloutReport]:
+@dataclass(frozen=True)
+class Scored:
+    """What the update takes from the groups that passed the filter."""
+
+    rollout: Rollout
+    groups: list[Group]  # with their outcomes alone
+    rewards: Tensor  # shaped, (rows,)
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], objective: Objective, keeps_log_probs: bool = False) -> "Scored":
+        """Every process must call this."""
+        rollout = Rollout.of(groups, objective.beta, objective.advantage.mask_truncated_completions, keeps_log_probs)
+        shaping = objective.shaping, objective.weights, objective.world
+        rewards = shaped_rewards(groups, *shaping) if groups else torch.empty(0)
+        return cls(rollout, [replace(group, trajectories={}, rewards={}) for group in groups], rewards)
+
+
+def prepare_rollout(
+    groups: Sequence[Group] | Scored, objective: Objective, passes: Passes
+) -> tuple[Rollout, RolloutReport]:
     """Give the rows their log-probs, values and advantages, and deal them out. Every process must call this."""
-    world = objective.world
-    rollout = Rollout.of(groups, objective.beta, objective.advantage.mask_truncated_completions)
+    scored = groups if isinstance(groups, Scored) else Scored.of(groups, objective)
+    world, rollout = objective.world, replace(scored.rollout, beta=objective.beta)
     # Where the advantages can come first they do, since a row of advantage 0 may then need no pass at all.
     first, later = (objective.passes, []) if objective.advantages_wait_for_passes else ([], objective.passes)
     if first:
         rollout = passes.run(rollout, first)
-    rollout = objective.with_advantages(rollout, groups)
+    rollout = objective.with_advantages(rollout, scored.groups, scored.rewards)
     means, teaches = np.array(rollout.gather(_advantage_summary, (0.0, False), world)).reshape(-1, 2).T
     metrics = _metrics(rollout, first, world)
     if objective.skips_zero_advantages:

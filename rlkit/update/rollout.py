@@ -47,7 +47,9 @@ class Rollout:
     plan: Sequence[Sequence[list[int]]] = field(default_factory=list)  # this process's micro-batches, for each part
 
     @classmethod
-    def of(cls, groups: Sequence[Group], beta: float, mask_truncated: bool = False) -> "Rollout":
+    def of(
+        cls, groups: Sequence[Group], beta: float, mask_truncated: bool = False, keeps_log_probs: bool = False
+    ) -> "Rollout":
         def live_length(outcome: Outcome) -> int:
             return outcome.live_length if outcome.stopped or not mask_truncated else 0
 
@@ -60,7 +62,7 @@ class Rollout:
                         trajectory.prompt_ids,
                         trajectory.tokens,
                         trajectory.live,
-                        sampler_logp=None if trajectory.exact else trajectory.sampler_logp,
+                        sampler_logp=None if trajectory.exact and not keeps_log_probs else trajectory.sampler_logp,
                         step_rewards=reward.steps if len(reward.steps) else None,
                         step_ends=reward.step_ends if len(reward.steps) else None,
                         turn_rewards=reward.turns if reward.turns.any() else None,

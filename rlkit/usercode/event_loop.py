@@ -22,7 +22,7 @@ class SharedLoop:
 
     def __init__(self) -> None:
         self.loop, self.thread = asyncio.new_event_loop(), current_thread()
-        self.loop.set_default_executor(_DaemonThreads())
+        self.loop.set_default_executor(DaemonThreads())
         self.give_back()
 
     def take(self) -> None:
@@ -56,8 +56,8 @@ class SharedLoop:
         return future.result()
 
 
-class _DaemonThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. With a pool's own threads, a function that never returns keeps the process alive."""
+class DaemonThreads(ThreadPoolExecutor):
+    """A thread for each call. With a pool's own threads, a function that never returns keeps the process alive."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         future: Future = Future()

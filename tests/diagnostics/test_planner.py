@@ -95,7 +95,7 @@ def test_hours_are_projected_from_a_run(tmp_path, tiny_llama, capsys):
 def test_running_out_of_memory_names_the_keys_to_lower(tmp_path, tiny_llama, capsys):
     greedy = REWARDS + "import torch\ndef rollout(*_): torch.empty(2**55)"
     assert rlkit("train", write_recipe(tmp_path, tiny_llama, greedy, rollout_func="mine.py:rollout")) == 1
-    assert "Out of memory while sampling. Lower `sampling_token_budget`" in capsys.readouterr().err
+    assert "Out of memory while sampling, with a single row. Lower `max_completion_length`" in capsys.readouterr().err
 
 
 def test_a_compiled_decoders_cache_stays_through_the_update():

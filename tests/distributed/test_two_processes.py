@@ -7,7 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from tests.kit import episodes, layouts, oracle
+from tests.kit import episodes, lagged, layouts, oracle
 from tests.kit.commands import largest_difference, lines, rlkit
 from tests.kit.exactness import TOLERANCE
 from tests.kit.models import relative_error, tiny, weights
@@ -49,6 +49,13 @@ def test_each_config(tmp_path, one_process, config):
         expected, _ = oracle.train(episodes.SPEC, episodes.Recorded(two / name / "record"), tiny())
         trained = AutoModelForCausalLM.from_pretrained(two / name / "run")
         assert relative_error(weights(trained), weights(expected), weights(tiny())) < TOLERANCE, name
+
+    for name, settings in layouts.LAGGED.items():
+        trained = AutoModelForCausalLM.from_pretrained(two / name)
+        assert (
+            lagged.error(trained, tiny(), two / name, zero_variance=settings.get("zero_variance", "keep")) < TOLERANCE
+        )
+    assert largest_difference(two / "lag", two / "lag_resumed") == 0
 
     assert rlkit("export", two / "sampled_dapo" / "run", tmp_path / "merged") == 0
     models = (

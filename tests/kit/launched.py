@@ -15,6 +15,7 @@ with importing_libraries():
 
     from rlkit.cli.main import main
     from rlkit.policy.shards import unsharded_loading
+    from tests.kit import lagged
     from tests.kit.scripted import Script, logged, make_trainer
 
 
@@ -36,7 +37,8 @@ def train(job):
             model = (AutoPeftModelForCausalLM if model.endswith("adapter") else AutoModelForCausalLM).from_pretrained(
                 model
             )
-    trainer = make_trainer(job["folder"], model, Script(**job["script"]), job["options"], **job["settings"])
+    options = job["options"] | (lagged.recording(job["samples"]) if "samples" in job else {})
+    trainer = make_trainer(job["folder"], model, Script(**job["script"]), options, **job["settings"])
     held = []
     trainer.add_callback(RowsHeld(trainer, held))
     trainer.train(job.get("resume"))

@@ -7,7 +7,7 @@ from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassificatio
 from transformers import AutoModelForCausalLM
 from transformers import AutoModelForSequenceClassification as Classifier
 
-from tests.kit import methods, oracle
+from tests.kit import lagged, methods, oracle
 from tests.kit.commands import ROOT, command, run, write_recipe
 from tests.kit.episodes import episode_recipe
 from tests.kit.models import relative_error, save_tiny, tiny, tokenizer, weights, with_lora
@@ -41,6 +41,10 @@ CASES |= {
 }
 CASES |= {f"{name}_in_memory": CASES[name] for name in ("drop", "ppo_lora")}
 WATCHED = {"eval_steps": 2, "keep_best": True, "max_eval_samples": 4, "save_minutes": 1e-6}
+LAGGED = {
+    "lag_refill": lagged.SETTINGS | {"zero_variance": "refill"},
+    "lag": lagged.SETTINGS | {"save_strategy": "steps", "save_steps": 2},
+}
 OWN_CRITIC = ("ppo", "ppo_checkpointed")
 
 
@@ -110,6 +114,10 @@ def launch(folder, config, processes=2, cold=True, **extra):
         }
         for name, (model, script, settings, _) in CASES.items()
     ]
+    for name, settings in LAGGED.items():
+        job = {"folder": str(folder / name), "samples": str(folder / name), "settings": settings | layout}
+        jobs.append(jobs[0] | job)
+    jobs.append(jobs[-1] | {"folder": str(folder / "lag_resumed"), "resume": str(folder / "lag/checkpoint-2")})
     flags = [f"--{key}={value}" for key, value in extra.items()]
     jobs += [["train", str(recipe), *flags] for recipe in recipes(folder, processes).values()]
     jobs += [["train", str(recipe), *flags] for recipe in episode_recipes(folder, processes).values()]

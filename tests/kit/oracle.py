@@ -49,6 +49,7 @@ class Spec:
     value_clip: float = 0.2
     warmup: int = 0
     refills: int = 10
+    lag: int = 0
     own_advantage: Callable | None = None  # from a row's reward, and those of its group
     own_loss: Callable | None = None  # from a row, its log-probs, entropies and advantages
 
@@ -221,11 +222,17 @@ def train(spec, script, policy, critic=None, precision=torch.float64, reference=
     policy = copy.deepcopy(policy).to(precision).eval()
     reference = copy.deepcopy(reference or policy).to(precision).eval()
     critic = critic and copy.deepcopy(critic).double().eval()
-    beta, step, prompt = spec.beta, 0, 0
+    beta, step, prompt, older = spec.beta, 0, 0, policy
     while step < spec.steps:
         groups, prompt = draw_groups(spec, script, prompt)
         rows = [row for group in groups for row in group]
         prepare(spec, rows, policy, reference, critic, beta)
+        if spec.lag:
+            for row in rows:
+                row["logprobs"] = dict(
+                    zip(row["live"], log_probs(older, row, spec.temperature)[0].tolist(), strict=True)
+                )
+            older = copy.deepcopy(policy)
         token_advantages(spec, rows) if spec.advantage in ("batch", "gae") else group_advantages(spec, groups)
         size, longer = divmod(len(rows), spec.parts)
         edges = [part * size + min(part, longer) for part in range(spec.parts + 1)]

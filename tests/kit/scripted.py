@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datasets import Dataset
 
 import rlkit
-from rlkit.rollouts.filter import collect
+from rlkit.rollouts.filter import collect, in_rounds
 from rlkit.update.preparation import prepare_rollout
 from tests.kit.models import EOS, VOCABULARY, tokenizer
 
@@ -87,7 +87,7 @@ def make_trainer(folder, model, script=None, trainer_options=None, **settings):
 def first_groups(trainer):
     """What the trainer's first rollout would train on."""
     source, spec = trainer.pipeline.source(), trainer.pipeline.specs.filter
-    return collect(lambda count: source.draw(trainer.stream.take(count), spec.num_generations), spec).groups
+    return collect(in_rounds(lambda count: source.draw(trainer.stream.take(count), spec.num_generations)), spec).groups
 
 
 def first_rollout(trainer):

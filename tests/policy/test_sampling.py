@@ -14,6 +14,7 @@ from rlkit.policy.attention import allow_layouts
 from rlkit.policy.decoder import Decoder
 from rlkit.policy.generation import generate, waves
 from rlkit.policy.merged_layers import merged_linears
+from rlkit.policy.token_budget import TokenBudget
 from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
 from tests.kit import oracle
 from tests.kit.device import DEVICE, PretendDevice
@@ -29,7 +30,9 @@ def sample(model, prompts=PROMPTS, keys=KEYS, plain=False, max_new_tokens=12, de
     drafts = [Draft(Request(*request)) for request in zip(prompts, budgets, keys, strict=True)]
     params = SamplingParams(**{"stop_ids": STOPS} | settings)
     allow_layouts(model)
-    generate(model, drafts, params, {}, False) if plain else (decoder or Decoder(model, 10**6)).decode(drafts, params)
+    generate(model, drafts, params, {}, False) if plain else (decoder or Decoder(model, TokenBudget())).decode(
+        drafts, params
+    )
     return [draft.sample(exact=True) for draft in drafts]
 
 
@@ -115,23 +118,14 @@ def test_any_overlap_of_prompts_gives_the_models_own_log_probs(seed, monkeypatch
     rng, model = np.random.default_rng(seed), tiny("mistral").eval()
     prompts = [rng.choice([5, 6], rng.integers(1, 12), p=[0.85, 0.15]).tolist() for _ in KEYS]
     monkeypatch.setattr(decoding, "PREFILL_TOKENS", int(rng.choice([15, 1000])))
-    samples = sample(model, prompts, decoder=Decoder(model, int(rng.choice([100, 1000]))))
+    samples = sample(model, prompts, decoder=Decoder(model, TokenBudget(int(rng.choice([100, 1000])))))
     assert_true_log_probs(model, samples, prompts=prompts)
-
-
-@pytest.mark.parametrize("budget", [1, 64, 100, 200])
-def test_the_token_budget_bounds_the_cache_and_changes_no_sample(budget, monkeypatch):
-    model = tiny("gemma2").eval()
-    expected, decoder = ids(sample(model)), Decoder(model, budget)
-    monkeypatch.setattr(decoding, "PREFILL_TOKENS", 5)
-    assert ids(sample(model, decoder=decoder)) == expected
-    assert max(keys.shape[0] * keys.shape[1] for keys, _ in decoder.cache.stores.values()) <= max(budget, 32)
 
 
 def test_generate_gets_waves_that_fit_the_budget_and_the_models_positions():
     drafts = [Draft(Request([5] * size, left, None)) for size, left in ((2, 8), (4, 6), (9, 1), (9, 1), (9, 1))]
-    assert [len(wave) for wave in waves(drafts, 24, 100)] == [2, 2, 1]
-    assert [len(wave) for wave in waves(drafts, 1000, 10)] == [1, 1, 3]
+    assert [len(wave) for wave in waves(drafts, TokenBudget(24), 100)] == [2, 2, 1]
+    assert [len(wave) for wave in waves(drafts, TokenBudget(1000), 10)] == [1, 1, 3]
 
 
 @pytest.mark.parametrize("settings", [{}, {"repetition_penalty": 1.3, "top_k": 20, "top_p": 0.9}], ids=str)
@@ -165,7 +159,6 @@ def play(model, decoder, turns=3):
         going = [number for number in episodes if turn <= number % turns]
         drafts = [Draft(Request(episodes[n], 9, KEYS[n]._replace(turn=turn), n)) for n in going]
         if decoder:
-            decoder.reserve(len(episodes), 6 + 11 * turns)
             decoder.decode(drafts, SamplingParams(STOPS))
         else:
             generate(model, drafts, SamplingParams(STOPS), {}, False)
@@ -177,32 +170,12 @@ def play(model, decoder, turns=3):
 def test_a_turn_goes_on_from_the_cache(kind):
     model = tiny(kind).eval()
     expected, counts = play(model, None), count_tokens(model)
-    assert play(model, Decoder(model, 10**6)) == expected
+    assert play(model, Decoder(model, TokenBudget())) == expected
     written = sum(len(episode) - len(prompt) - 1 for episode, prompt in zip(expected, PROMPTS, strict=True))
     assert sum(counts) == 6 + 1 + 3 + written
-    assert play(model, Decoder(model, 5 * 48)) == expected  # with room for five, the others are read again
+    assert play(model, Decoder(model, TokenBudget(5 * 48))) == expected  # with room for five, the others are read again
     with PretendDevice():
-        assert play(model.to(DEVICE), Decoder(model, 10**6)) == expected
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_the_compiled_step_is_one_graph_for_each_size_of_cache_and_draws_the_same_tokens(kind, monkeypatch):
-    graphs, compile_ = [], torch.compile
-
-    def counting(function, mode, **options):
-        assert options["fullgraph"]
-        return compile_(function, backend=lambda graph, _: graphs.append(graph) or graph, **options)
-
-    monkeypatch.setattr(torch, "compile", counting)
-    model = with_lora(tiny(kind)).eval().get_base_model()
-    decoder = Decoder(model, 10**6, compiled=True)
-    assert play(model, decoder) == play(model, None)
-    for rows, length in ((12, 12), (5, 20), (9, 3)):
-        decoder.release()
-        options = {"prompts": PROMPTS[:rows], "keys": KEYS[:rows], "max_new_tokens": length}
-        assert ids(sample(model, decoder=decoder, **options)) == ids(sample(model, **options))
-        model.model.norm.weight.data *= 1.5  # as a training step would change it
-    assert len(graphs) == 1
+        assert play(model.to(DEVICE), Decoder(model, TokenBudget())) == expected
 
 
 def test_saved_generation_settings_do_not_leak():

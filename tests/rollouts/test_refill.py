@@ -4,13 +4,19 @@ import random
 from statistics import mean
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from datasets import IterableDataset
+from scipy.stats import binom
 from transformers import TrainerCallback
 
+from rlkit.policy.token_choice import Request, SamplingParams
+from rlkit.rollouts.episodes import SingleTurn
+from rlkit.rollouts.filter import likely_prompts
+from rlkit.rollouts.samplers import PolicySampler
 from rlkit.rollouts.stream import PromptStream
 from tests.kit.exactness import assert_exact
-from tests.kit.models import tiny
+from tests.kit.models import relative_error, tiny, weights
 from tests.kit.oracle import Spec
 from tests.kit.scripted import Script, logged, make_trainer, numbered
 
@@ -84,3 +90,50 @@ def test_prompts_that_are_given_back_come_again_and_the_data_is_read_once():
         stream.give_back(prompts[needed:])
     assert [(int(prompt.text), prompt.position) for prompt in kept] == [(n, n) for n in range(stream.drawn)]
     assert read == list(range(len(read)))
+
+
+def sampled_run(folder, **settings):
+    """With rlkit's decoder. The groups of odd prompts are flat. Returns the trainer, and its forward calls."""
+
+    def reward(prompts, completion_ids, log_metric, **_):
+        assert len(prompts) % 3 == 0 and prompts[::3] == prompts[2::3]  # whole groups
+        log_metric("number", mean(map(int, prompts)))
+        return [0 if int(prompt) % 2 else sum(ids) / 100 for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+    settings = {"zero_variance": "refill", "max_completion_length": 48, "max_steps": 2} | settings
+    trainer, calls = make_trainer(folder, tiny(), None, {"rollout_func": None, "reward_funcs": reward}, **settings), []
+    trainer.model.lm_head.register_forward_hook(lambda *_: calls.append(trainer.state.global_step))
+    trainer.train()
+    return trainer, calls
+
+
+def test_drawing_ahead_saves_forward_calls_and_changes_nothing_but_the_discarded_tokens(tmp_path):
+    def metrics(trainer):
+        lines = [line for line in trainer.state.log_history if "reward" in line]
+        return [{name: line[name] for name in line if "time" not in name and "discarded" not in name} for line in lines]
+
+    in_rounds = sampled_run(tmp_path, generation_kwargs={"use_cache": True}, stop_token_id=[40, 41])[0]
+    for settings in ({}, {"refill_ahead": True}, {"refill_ahead": True, "sampling_token_budget": 300}):
+        trainer = sampled_run(tmp_path, stop_token_id=[40, 41], **settings)[0]
+        assert relative_error(weights(trainer.model), weights(in_rounds.model), weights(tiny())) < 1e-4
+        assert metrics(trainer) == [pytest.approx(line, rel=1e-3, abs=1e-5) for line in metrics(in_rounds)]
+    assert logged(trainer, "sampled_prompts") == [7, 15] and logged(trainer, "number") == [1.5, 8.5]
+
+    calls = sampled_run(tmp_path, refill_ahead=True)[1]
+    assert calls.count(0) <= 48 + 1 and calls.count(1) <= 48 + 1 < sampled_run(tmp_path)[1].count(1)
+
+
+def test_a_flat_group_is_replaced_while_the_longest_row_still_runs(tmp_path, monkeypatch):
+    def requests(self, prompts, keys):
+        return [Request(np.array([5, 6]), 48 if key.position == 0 else 6, key) for key in keys]
+
+    monkeypatch.setattr(SingleTurn, "requests", requests)
+    monkeypatch.setattr(PolicySampler, "params", SamplingParams(stop_ids=()))
+    trainer, calls = sampled_run(tmp_path, max_steps=1)
+    assert logged(trainer, "sampled_prompts") == [7] and len(calls) <= 48 + 2  # and two more reads of prompts
+
+
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.9])
+def test_the_margin_seldom_leaves_a_second_round(share):
+    count = likely_prompts(32, 0, 0, 0, share)
+    assert count == 4 * 32 if share == 0.2 else 0.95 < binom.sf(31, count, share) < 0.995

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rlkit.common.errors import InputError
 from rlkit.rollouts import log
-from rlkit.rollouts.filter import collect
+from rlkit.rollouts.filter import collect, in_rounds
 from rlkit.rollouts.types import Trajectory
 from tests.kit.models import EOS, tiny
 from tests.kit.scripted import Script, first_groups, logged, make_trainer, numbered
@@ -26,7 +26,12 @@ def test_refill_frees_a_flat_groups_tokens_before_it_draws_again(tmp_path):
         seen.update({group.prompt.position: weakref.ref(group.trajectories[0]) for group in groups})
         return groups
 
-    assert [group.prompt.position for group in collect(draw, trainer.pipeline.specs.filter).groups] == [0, 12, 13, 14]
+    assert [group.prompt.position for group in collect(in_rounds(draw), trainer.pipeline.specs.filter).groups] == [
+        0,
+        12,
+        13,
+        14,
+    ]
     assert alive == [[], [0], [0], [0]]
 
 

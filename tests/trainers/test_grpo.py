@@ -75,7 +75,7 @@ def test_kl_in_the_reward_is_summed_over_tokens(tmp_path):
     trainer = make_trainer(tmp_path, tiny(), lambda *_: episodes, scale_rewards="none", **settings)
     groups, zeros = first_groups(trainer), np.zeros(2)
     rollout = Rollout.of(groups, beta=0.1).with_arrays(old=[zeros, np.array([1.5, 0.5])], ref=[zeros, zeros])
-    rollout = trainer.pipeline.objective(0.1).with_advantages(rollout, groups)
+    rollout = trainer.pipeline.objective(0.1).with_advantages(rollout, groups, torch.ones(2).double())
     assert [row.advantages[0] for row in rollout.own.values()] == pytest.approx([1 - 0.9, 0.8 - 0.9])
 
 

@@ -94,7 +94,7 @@ PINS = {
     ),
     "_VALID_DICT_FIELDS": says(transformers.TrainingArguments.__post_init__, "in self._VALID_DICT_FIELDS"),
     "_run_exitfuncs": lambda: callable(atexit._run_exitfuncs),
-    "_dynamo": lambda: callable(torch._dynamo.mark_static_address) and torch._dynamo.config.recompile_limit > 0,
+    "_dynamo": lambda: callable(torch._dynamo.maybe_mark_dynamic) and torch._dynamo.config.recompile_limit > 0,
     "_llm_weights_sleeping": says(VLLMGeneration.generate, "self.enable_sleep_mode and self._llm_weights_sleeping"),
     "_merge_lora": says(VLLMGeneration._iter_named_params, "weight = _merge_lora(lora_layers[param], weight)"),
     "__compatible_ops__": lambda: "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__,

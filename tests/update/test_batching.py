@@ -29,6 +29,11 @@ def test_micro_batches_hold_every_row_once_within_the_memory_of_the_batch_size(g
         assert tokens <= size * max(prompt + length for _, prompt, length in rows)
 
 
+def test_a_micro_batch_of_one_groups_size_does_not_take_two_groups_for_their_shared_prompts():
+    digests, prompts, completions = np.arange(16) // 8, np.full(16, 120), np.full(16, 48)
+    assert balance(digests, prompts, completions, True, 8, 1) == [[list(range(8)), list(range(8, 16))]]
+
+
 def test_processes_get_equally_many_tokens_and_not_rows():
     lengths = np.array([400, 400, 100, 100, 100, 100, 100, 100, 100, 100])
     assert balance(np.arange(10), np.zeros(10, int), lengths, True, 5, 2) == [[[0, 1]], [list(range(2, 10))]]
