@@ -1,10 +1,12 @@
 PYTHON ?= python3
 DATA ?= openai/gsm8k
 BIN := .venv/bin
+VLLM_PYTHON ?= $(BIN)/python
+PARTS ?= server colocated
 # DeepSpeed needs its build tools on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install quickstart test test-quick test-gpus lint docs gpu-check benchmark
+.PHONY: install quickstart test test-quick test-gpus lint docs gpu-check vllm-check benchmark
 
 install: .venv/.installed
 
@@ -36,6 +38,9 @@ docs: install
 
 gpu-check: install
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check
+
+vllm-check: install
+	$(BIN)/python -m benchmarks.vllm_check --python '$(VLLM_PYTHON)' --parts $(PARTS)
 
 test-gpus: .venv/.installed-dev
 	$(BIN)/pytest -m gpu -rs
