@@ -12,12 +12,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import PrinterCallback
+from trl.generation import vllm_generation
 
 import rlkit
 from rlkit.common.errors import InputError
@@ -129,6 +131,7 @@ def check_colocated(name: str, model: str, folder: Path) -> None:
         from vllm import _custom_ops
 
         _custom_ops._supports_onednn = False
+        vllm_generation.LLM = partial(vllm_generation.LLM, enforce_eager=True)  # compiling would take minutes
     dtype, options = COLOCATED[name], {"peft_config": None} if name == "whole weights" else {}
     settings = {"vllm_max_model_length": 64, "vllm_gpu_memory_utilization": 0.1, "model_init_kwargs": {"dtype": dtype}}
     trainer = trained(folder / "run", model, options=options, temperature=0.7, max_steps=6, **settings)

@@ -115,6 +115,23 @@ def _check_trainable(prepared: Prepared, metric: str | None) -> None:
         raise InputError(" ".join(missing))
 
 
+def check_servers(arms: dict[str, Prepared], runs_overlap: bool) -> None:
+    """Adapters share a vLLM server. Whole weights would replace those that another run samples from."""
+    servers: dict[Any, dict[str, bool]] = {}
+    for name, arm in arms.items():
+        args, model = arm.recipe.args, arm.recipe.model
+        if args.use_vllm and args.vllm_mode == "server":
+            is_merged = model.use_dora or model.lora_modules_to_save or model.lora_target_parameters
+            address = args.vllm_server_base_url or (args.vllm_server_host, args.vllm_server_port)
+            servers.setdefault(address, {})[name] = bool(is_merged) or not arm.recipe.has_adapter
+    for is_whole in servers.values():
+        if (whole := next(filter(is_whole.get, is_whole), None)) and (runs_overlap or not all(is_whole.values())):
+            raise InputError(
+                f"Arm `{whole}` replaces the weights of its vLLM server, which other runs use too. Train plain LoRA, "
+                "or set `vllm_mode: colocate`, or give it a server without LoRA arms and pass `--jobs 1`, unsharded."
+            )
+
+
 def concerns(sweep: Sweep, arms: dict[str, Prepared]) -> list[str]:
     """Pairs of arms that cannot differ, and arms whose scores are not comparable."""
     found = []

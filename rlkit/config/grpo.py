@@ -152,8 +152,9 @@ class GRPOConfig(Provenance, GRPOKeys):
     def _run_trl_setup(self) -> None:
         """Give TRL sizes that pass its checks, since it refuses groups of one. `check_batch` checks the real ones."""
         sizes = {"num_generations": 2, "num_generations_eval": 1, "steps_per_generation": 2}
-        ours = {key: getattr(self, key) for key in [*sizes, "generation_batch_size"]}
-        self.__dict__.update(sizes, generation_batch_size=None)
+        ours = {key: getattr(self, key) for key in [*sizes, "generation_batch_size", "use_vllm"]}
+        # TRL also refuses most cuts with vLLM, after which rlkit trains without the sampler's weight.
+        self.__dict__.update(sizes, generation_batch_size=None, use_vllm=False)
         try:
             super().__post_init__()
         finally:

@@ -109,7 +109,7 @@ class VLLMSampler:
             return False
         if is_raw and options["temperature"] == 1:
             return True
-        if options["top_p"] < 1 or any(map(options.get, CUTS)):
+        if options["top_p"] < 1 or options["repetition_penalty"] != 1 or any(map(options.get, CUTS)):
             return False
         if is_raw and self.settings.vllm_importance_sampling_correction:
             raise SamplerFailure(

@@ -59,7 +59,7 @@ def start_engine(policy: Policy, specs: Specs, stop_ids: Sequence[int], folder: 
     _check(engine, policy, specs)
     sampler = VLLMSampler(engine, specs.sampling, specs.vllm, stop_ids, world)
     if not sampler.has_logp() and specs.vllm.vllm_importance_sampling_correction and world.is_main:
-        logger.warning("vLLM's log-probs are renormalised over the tokens that a cut leaves, so no loss is corrected.")
+        logger.warning("vLLM's log-probs are from after a cut or a penalty, so the loss has no sampler's weight.")
     if isinstance(engine, AdapterServer):
         engine.generation = Generation(engine, sampler.options(), specs.episodes.max_completion_length)
     return engine

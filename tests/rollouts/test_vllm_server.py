@@ -153,6 +153,33 @@ def test_renormalised_log_probs_weigh_nothing_and_raw_ones_are_compared(build, s
     torch.testing.assert_close(weights(cut.model), weights(raw.model), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "sent"),
+    [
+        ({"top_p": 0.9}, None),
+        ({"min_p": 0.1}, None),
+        ({"repetition_penalty": 1.1}, None),
+        ({"vllm_structured_outputs_regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
+        ({"generation_kwargs": {"allowed_token_ids": [4]}}, {"allowed_token_ids": [4]}),
+    ],
+)
+def test_every_cut_reaches_the_server_and_leaves_no_log_probs(build, server, settings, sent):
+    (sample,) = build(**settings).pipeline.sampler().sample([Request([5], 2, Key(0, False, 0, 0))])
+    assert sample.logp is None and server.bodies("completions")[-1].items() >= (sent or settings).items()
+
+
+def test_a_sweep_may_share_a_server_only_for_adapters(tmp_path, server, capsys):
+    design = {"base": str(lora_recipe(tmp_path, server, max_steps=1)), "output_dir": str(tmp_path / "sweep")}
+    design |= {"seeds": [1], "arms": {"plain": {}, "dora": {"use_dora": True}}}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(design))
+    assert rlkit("sweep", tmp_path / "sweep.yaml", "--jobs", 1) == 2
+    assert "Arm `dora` replaces the weights of its vLLM server" in capsys.readouterr().err
+
+    (tmp_path / "sweep.yaml").write_text(json.dumps(design | {"arms": {"plain": {}, "small": {"lora_r": 2}}}))
+    assert rlkit("sweep", tmp_path / "sweep.yaml", "--jobs", 2) == 0
+    assert len(server.bodies("load_lora_adapter")) == 8 and not server.adapters
+
+
 def test_a_rollout_func_is_told_what_it_cannot_use(build):
     with pytest.raises(AttributeError, match=r"has no `vllm_client`. Sample with its `generate`"):
         build().vllm_generation.vllm_client.chat([])
