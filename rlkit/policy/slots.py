@@ -104,7 +104,8 @@ class Slots:
             width = max(map(_grown, active))
             whole = max([width, *(aligned(len(d.ids)) for slot in resting.values() if (d := self.holders[slot]))])
             width = whole if self.budget.rows(whole) >= len(active) + len(resting) else width
-        rows = int(min(len(active) + len(resting), self.budget.rows(width)))
+        # With a single slot, a step would have to be compiled again.
+        rows = int(min(max(2, len(active) + len(resting)), self.budget.rows(width)))
         if width == self.cache.capacity and rows <= self.cache.slots:
             return
 

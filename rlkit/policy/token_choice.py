@@ -85,7 +85,7 @@ class Clocks:
         """Those of the tokens before `end`."""
         with self._lock:
             if (missing := end - self._first - len(self._made)) > 0:
-                more = self._generator.standard_exponential((missing, 2, side)).astype(np.float32)
+                more = self._generator.standard_exponential((max(missing, LOOK_EVERY), 2, side)).astype(np.float32)
                 self._made = np.concatenate([self._made, more]) if len(self._made) else more
 
     def between(self, start: int, end: int, side: int) -> np.ndarray:
@@ -114,29 +114,27 @@ class Draft:
         self.start_over()
 
     def start_over(self) -> None:
-        request, self.drawn, self.finished = self.request, 0, False
+        request, self.drawn, self.left, self.finished = self.request, 0, self.request.budget, False
         self.clocks = Clocks(request.key) if request.key else None
-        self._pieces = [np.empty((3, 0), np.float32)]
-        self.ids = np.asarray(request.ids, np.int32)  # with the tokens drawn
+        self._ids, self._scores = np.empty(len(request.ids) + self.left, np.int32), np.empty((2, self.left), np.float32)
+        self.ids = self._ids[: len(request.ids)]  # with the tokens drawn
+        self.ids[:] = request.ids
 
-    @property
-    def left(self) -> int:
-        return self.request.budget - self.drawn
+    def extend(self, piece: np.ndarray, stop: int) -> None:
+        """`piece` holds tokens, their log-probs and the entropies, (3, tokens). What follows the end is dropped.
 
-    def extend(self, piece: np.ndarray, stop_ids: Sequence[int]) -> None:
-        """`piece` holds tokens, their log-probs and the entropies, (3, tokens). What follows the end is dropped."""
+        `stop` is the place of its first stop token, and beyond it if there is none.
+        """
         if self.finished:
             return
-        stops = [at for at, token in enumerate(piece[0].tolist()) if token in stop_ids]
-        piece = piece[:, : min(self.left, stops[0] + 1 if stops else self.left)]
-        self._pieces.append(piece.copy())
-        self.ids = np.concatenate([self.ids, piece[0].astype(np.int32)])
-        self.drawn += piece.shape[1]
-        self.finished = bool(stops) or not self.left
-        self.clocks = None if self.finished else self.clocks
+        size, end = min(self.left, stop + 1, piece.shape[1]), len(self.ids)
+        self._ids[end : end + size], self._scores[:, self.drawn : self.drawn + size] = piece[0, :size], piece[1:, :size]
+        self.ids, self.drawn, self.left = self._ids[: end + size], self.drawn + size, self.left - size
+        if stop < size or not self.left:
+            self.finished, self.clocks = True, None
 
     def sample(self, exact: bool) -> Sample:
-        _, logp, entropy = np.concatenate(self._pieces, axis=1)
+        logp, entropy = self._scores[:, : self.drawn].copy()
         return Sample(self.ids[len(self.request.ids) :].copy(), logp, entropy, exact)
 
 
@@ -160,11 +158,12 @@ class Draws:
             for thread in range(NOISE_THREADS):
                 _noise_threads().submit(_make_all, wanted[thread::NOISE_THREADS], side)
         # A row's last token may stand at the end of the model's positions, so no surplus goes further.
-        places = np.array([len(d.ids) - 1 + np.arange(steps).clip(max=d.left) for d in drafts])
-        seen = [draft.ids if params.repetition_penalty != 1 else draft.ids[-1:] for draft in drafts]
-        history = np.empty((len(drafts), max(map(len, seen))), int)
-        for line, ids in zip(history, seen, strict=True):  # padding with a row's own token adds nothing to it
-            line[:], line[-len(ids) :] = ids[0], ids
+        lengths, left, history = np.array([(len(d.ids), d.left, d.ids[-1]) for d in drafts]).T[:, :, None]
+        places = lengths - 1 + np.minimum(np.arange(steps), left)
+        if params.repetition_penalty != 1:
+            history = history.repeat(lengths.max(), axis=1)  # padding with a row's own token adds nothing to it
+            for line, draft in zip(history, drafts, strict=True):
+                line[-len(draft.ids) :] = draft.ids
         greedy = np.array([draft.request.key is None for draft in drafts])
         self._noise, self.positions, self._history, self._greedy = upload([noise, places, history, greedy], device)
         self._any_greedy, self._cuts = greedy.any(), _cuts(params)
@@ -194,8 +193,10 @@ class Draws:
         return tokens
 
     def finish(self) -> None:
-        for draft, piece in zip(self.drafts, torch.stack(self._results, dim=2).cpu().numpy(), strict=True):
-            draft.extend(piece, self.params.stop_ids)
+        pieces = torch.stack(self._results, dim=2).cpu().numpy()
+        stops = (~np.isin(pieces[:, 0], self.params.stop_ids)).cumprod(axis=1).sum(axis=1)
+        for draft, piece, stop in zip(self.drafts, pieces, stops.tolist(), strict=True):
+            draft.extend(piece, stop)
 
 
 def _cuts(params: SamplingParams) -> LogitsProcessorList:

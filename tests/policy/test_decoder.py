@@ -113,7 +113,7 @@ def test_one_compiled_graph_serves_every_size_of_cache_and_draws_the_same_tokens
     stepper = Stepper(model, wanted=True)
     stepper.settle(12, World())
     assert stepper.is_compiled and play(model, Decoder(model, TokenBudget(), stepper)) == play(model, None)
-    for rows, length in ((12, 12), (5, 50), (9, 3)):
+    for rows, length in ((12, 12), (5, 50), (1, 40), (9, 3)):
         options = {"prompts": PROMPTS[:rows], "keys": KEYS[:rows], "max_new_tokens": length, "stop_ids": (EOS,)}
         decoder = Decoder(model, TokenBudget(), stepper)
         assert ids(sample(model, decoder=decoder, **options)) == ids(sample(model, **options))

@@ -1,17 +1,20 @@
 """`rollout_lag`: which weights sample, what overlaps, and what a checkpoint holds."""
 
 import threading
+from copy import deepcopy
 
 import pytest
 from transformers import TrainerCallback
 
-from rlkit.common.errors import InputError, RewardError
-from tests.kit import lagged
+from rlkit.common.errors import InputError, RewardError, SamplerFailure
+from rlkit.rollouts import vllm_client
+from tests.kit import fake_vllm, lagged
 from tests.kit.episodes import SETTINGS as EPISODES
 from tests.kit.episodes import Parity
 from tests.kit.exactness import TOLERANCE
-from tests.kit.models import relative_error, tiny, weights, with_lora
+from tests.kit.models import relative_error, tiny, tokenizer, weights, with_lora
 from tests.kit.scripted import Script, logged, make_trainer, numbered
+from tests.kit.vllm_runs import trainer_on
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -105,3 +108,35 @@ def test_a_lag_without_its_correction_is_refused(tmp_path):
         trainer_with(tmp_path, vllm_importance_sampling_correction=False)
     with pytest.raises(InputError, match="Return `logprobs`"):
         make_trainer(tmp_path, tiny(), Script(), rollout_lag=1).train()
+
+
+def test_a_server_samples_during_the_update_and_an_outage_changes_no_weight(tmp_path, tiny_llama, monkeypatch):
+    def build(name, **options):
+        settings = lagged.SETTINGS | {"zero_variance": "refill", "save_strategy": "steps", "vllm_server_timeout": 1}
+        return trainer_on(
+            tmp_path / name, server.name, server.url, lagged.recording(tmp_path / name) | options, **settings
+        )
+
+    class Reporter(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            updated.set()
+
+    def held_back(path, body):
+        """The second rollout is answered only once the first update is over."""
+        if body.get("prompt") == tokenizer()("8")["input_ids"]:
+            assert updated.wait(60)
+
+    monkeypatch.setattr(vllm_client, "PAUSE", 0.001)
+    with fake_vllm.Server(tiny_llama) as server:
+        updated = threading.Event()
+        start = deepcopy((whole := build("whole", callbacks=[Reporter()])).model)
+        server.mishap = held_back
+        whole.train()
+        assert lagged.error(whole.model, start, tmp_path / "whole", zero_variance="refill") < TOLERANCE
+
+        server.mishap = lambda path, body: "drop" if body.get("prompt") == tokenizer()("17")["input_ids"] else None
+        with pytest.raises(SamplerFailure):
+            build("broken").train()
+        server.mishap = lambda path, body: None
+        (resumed := build("broken")).train(True)
+    assert relative_error(weights(resumed.model), weights(whole.model), weights(start)) == 0
