@@ -44,7 +44,7 @@ OLD_KEYS: dict[str, Renamed | Variable | Ignored] = {
     "wandb_run_group": Variable("WANDB_RUN_GROUP"),
     "overwrite_output_dir": Ignored("the same command resumes a run, and `--overwrite` replaces it"),
     "vllm_device": Ignored("vLLM shares the training GPUs, or runs as a server"),
-    "vllm_dtype": Ignored("vLLM takes the model's"),
+    "vllm_dtype": Ignored("a colocated vLLM computes as the trainer does"),
     "vllm_enable_prefix_caching": Ignored("vLLM decides"),
     "vllm_enforce_eager": Ignored("vLLM decides"),
     "vllm_enable_chunked_prefill": Ignored("vLLM decides"),

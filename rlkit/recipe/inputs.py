@@ -197,7 +197,10 @@ def missing_packages(recipe: Recipe) -> list[str]:
     """A sentence for each setting that needs something this machine lacks."""
     args, missing = recipe.args, []
     if args.use_vllm and not (args.vllm_mode == "server" and recipe.has_adapter) and not find_spec("vllm"):
-        missing.append("`use_vllm` needs the `vllm` extra: install it, or pass `--use_vllm false`.")
+        missing.append(
+            "`use_vllm` needs the `vllm` extra, except for LoRA with `vllm_mode: server`: install it, or pass "
+            "`--use_vllm false`."
+        )
     for tracker in args.report_to:
         check_choice("report_to", tracker, [*INTEGRATION_TO_CALLBACK, "none"])
         if tracker not in get_available_reporting_integrations():

@@ -20,7 +20,9 @@ T = TypeVar("T")
 # A model's own generation config would fill in what a request leaves out, and add its stop tokens to the run's.
 NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 NEUTRAL |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "ignore_eos": True, "logprobs": 0}
-CUTS = ("top_k", "min_p", "allowed_token_ids")
+# Options that change the logits unless they are 0 or empty.
+CUTS = """top_k min_p allowed_token_ids bad_words frequency_penalty logit_bias min_tokens presence_penalty
+    thinking_token_budget""".split()
 
 
 class Row(NamedTuple):

@@ -36,8 +36,9 @@ class Client:
         return f"The vLLM server at {self._base}"
 
     @property
-    def port(self) -> int:
-        return self._base.port or 8000
+    def address(self) -> tuple[str, int]:
+        """For the server to listen on. TRL's default host would let in anyone, who could then change the server."""
+        return "127.0.0.1" if self._base.host == "0.0.0.0" else self._base.host, self._base.port or 8000
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> httpx2.Response:
         return self.call_all([Call(path, body)])[0]

@@ -92,7 +92,7 @@ def _server(policy: Policy, specs: Specs, adapter: AdapterFiles | None, argument
     spec, world = specs.vllm, policy.world
     url = arguments["server_base_url"] or f"http://{spec.vllm_server_host}:{spec.vllm_server_port}"
     client = Client(url, spec.vllm_server_timeout)
-    client.advice = f"Start it with: {_command(policy, specs, adapter, client.port)}"
+    client.advice = f"Start it with: {_command(policy, specs, adapter, *client.address)}"
     if world.is_main and not client.try_once("/health"):
         logger.warning("%s is not up yet, so the run waits. %s", client, client.advice)
 
@@ -123,11 +123,11 @@ def _check_takes_weights(client: Client) -> None:
         raise InputError(f"{client} does not take whole weights. Train plain LoRA, or restart it. {client.advice}")
 
 
-def _command(policy: Policy, specs: Specs, adapter: AdapterFiles | None, port: int) -> str:
-    """What starts a server for this run. It listens on one machine alone, since whoever reaches it can change it."""
+def _command(policy: Policy, specs: Specs, adapter: AdapterFiles | None, host: str, port: int) -> str:
+    """What starts a server for this run."""
     spec, dtype = specs.vllm, _dtype(policy, specs)
     flags = {
-        "--host": "127.0.0.1",
+        "--host": host,
         "--port": port,
         "--revision": specs.model.load_options.get("revision"),
         "--dtype": None if adapter and dtype == "float32" else dtype,
