@@ -52,7 +52,7 @@ class Decoder:
                     if new := self.slots.next_to_start():
                         self._start(new, params)
                     else:
-                        self._step(params)
+                        self._go_on(params)
                         steps -= self._steps
                 except (RuntimeError, MemoryError) as error:
                     # A draft has its tokens and its place in its random numbers, so only the cache is lost.
@@ -114,7 +114,7 @@ class Decoder:
         )
         return logits.index_select(0, owner.to(logits.device))
 
-    def _step(self, params: SamplingParams) -> None:
+    def _go_on(self, params: SamplingParams) -> None:
         """A few steps, during which the host never waits for the device."""
         drafts, cache = self.slots.line_up(self._steps), self.slots.cache
         steps = min(self._steps, max(draft.left for draft in drafts))

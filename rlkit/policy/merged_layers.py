@@ -1,7 +1,8 @@
 """Faster linear layers for decoding. They work on copies, so the model's own weights never change."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from rlkit.policy.fused_lora import FusedLinear
 
+# Layers of these names usually read one input. Where they do not, the result is still right, and only slower.
+SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+Weights = tuple[Tensor, Tensor | None]
 
-def _effective_weight(layer: Any) -> tuple[Tensor, Tensor | None] | None:
+
+def _effective_weight(layer: Any) -> Weights | None:
     """The (outputs, inputs) weight and the bias that the layer computes with; None unless it is plainly linear."""
     if "forward" in vars(layer):
         return None
@@ -43,12 +48,32 @@ def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int)
     return lambda x: nn.functional.linear(x.to(dtype), weight, bias).to(x.dtype)
 
 
-def _linear_layers(module: nn.Module) -> Iterator[tuple[nn.Module, Tensor, Tensor | None]]:
-    for child in module.children():
-        if found := _effective_weight(child):
-            yield child, *found
-        elif not isinstance(child, BaseTunerLayer):
-            yield from _linear_layers(child)
+class _SharedProduct:
+    """One product for several layers that read the same input. Each takes its own columns of the result."""
+
+    def __init__(self, parts: Sequence[Weights], dtype: torch.dtype, rows: int) -> None:
+        weights, biases = zip(*parts, strict=True)
+        bias = None if biases[0] is None else torch.cat(biases)
+        self.product, self.sizes = _product(torch.cat(weights), bias, dtype, rows), list(map(len, weights))
+        self._input: Tensor | None = None
+        self._unread: dict[int, Tensor] = {}
+
+    def part(self, index: int, x: Tensor) -> Tensor:
+        if x is not self._input or index not in self._unread:
+            self._input, self._unread = x, dict(enumerate(self.product(x).split(self.sizes, dim=-1)))
+        return self._unread.pop(index).contiguous()
+
+
+def _faster_forwards(module: nn.Module, dtype: torch.dtype, rows: int) -> Iterator[tuple[nn.Module, Callable]]:
+    children = dict(module.named_children())
+    linear = {name: found for name, child in children.items() if (found := _effective_weight(child))}
+    for name in [name for name in children if name not in linear and not isinstance(children[name], BaseTunerLayer)]:
+        yield from _faster_forwards(children[name], dtype, rows)
+    for names in (names for names in SIBLINGS if linear.keys() >= {*names}):
+        if len({(linear[name][0].shape[1], linear[name][1] is None) for name in names}) == 1:
+            shared = _SharedProduct([linear.pop(name) for name in names], dtype, rows)
+            yield from ((children[name], partial(shared.part, index)) for index, name in enumerate(names))
+    yield from ((children[name], _product(*weights, dtype, rows)) for name, weights in linear.items())
 
 
 @contextmanager
@@ -57,8 +82,8 @@ def merged_linears(model: nn.Module, dtype: torch.dtype, rows: int) -> Iterator[
     swapped = []
     try:
         with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
-            for layer, weight, bias in _linear_layers(model):
-                layer.forward = _product(weight, bias, dtype, rows)
+            for layer, forward in _faster_forwards(model, dtype, rows):
+                layer.forward = forward
                 swapped.append(layer)
         yield
     finally:

@@ -122,9 +122,9 @@ class Stepper:
 
     def _why_not(self, rows: int) -> str | None:
         model = self.model
-        eager, eager_seconds = _trial(model, partial(next_logits, model, width=None), rows)
+        eager, eager_seconds = _try_out(model, partial(next_logits, model, width=None), rows)
         try:
-            compiled, seconds = _trial(model, self._replay, rows)
+            compiled, seconds = _try_out(model, self._replay, rows)
         except Exception as error:  # the compiler has many kinds, and needs tools that a machine may lack
             return f"compiling raised {type(error).__name__}: {excerpt(str(error))}"
         finally:
@@ -139,7 +139,9 @@ class Stepper:
 
 
 @torch.no_grad()
-def _trial(model: PreTrainedModel, step: Callable[[Cache, Tensor, Tensor], Tensor], rows: int) -> tuple[Tensor, float]:
+def _try_out(
+    model: PreTrainedModel, step: Callable[[Cache, Tensor, Tensor], Tensor], rows: int
+) -> tuple[Tensor, float]:
     """The log-probs after some fixed tokens, which depend on all that the steps have cached, and their seconds."""
     places = torch.arange(TRIAL_STEPS, device=model.device)[:, None, None].repeat(1, rows, 1)
     words = min(model.config.get_text_config().vocab_size, 1000)

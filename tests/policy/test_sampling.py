@@ -197,7 +197,7 @@ def test_greedy_decoding_with_a_repetition_penalty_is_transformers_own():
     assert mixed[1::4] == ids(sample(model, **options))[1::4] != expected
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2", "gemma2"])
 def test_merging_changes_neither_the_samples_nor_one_bit_of_the_weights(kind):
     model = with_lora(tiny(kind)).eval().get_base_model()
     before = weights(model)
