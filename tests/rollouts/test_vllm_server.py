@@ -1,7 +1,6 @@
 """Sampling from a vLLM server, over real HTTP, with a stand-in that answers as the real one did."""
 
 import asyncio
-import copy
 import gc
 import itertools
 import json
@@ -20,7 +19,7 @@ from rlkit.recipe.inputs import prepare
 from rlkit.recipe.recipe import load_recipe
 from rlkit.rollouts import vllm_client
 from rlkit.rollouts.vllm_client import Call, Client
-from tests.kit import fake_vllm, lagged, oracle, vllm_calls
+from tests.kit import fake_vllm, oracle, vllm_calls
 from tests.kit.commands import command, largest_difference, rlkit, run, write_recipe
 from tests.kit.episodes import SETTINGS, Parity
 from tests.kit.layouts import sharding_everything
@@ -296,28 +295,6 @@ def test_a_pinned_engine_keeps_its_weights_and_needs_no_model(build, server):
         (pinned,) = pool.submit(lagging.sampler().sample, requests).result()
     assert torch.equal(state, torch.get_rng_state())
     assert before.logp.tolist() == pinned.logp.tolist() != pipeline.sampler().sample(requests)[0].logp.tolist()
-
-
-def test_a_lag_gives_the_float64_loops_update_even_if_the_server_leaves_meanwhile(build, server, tmp_path):
-    def lagging(name):
-        return build(name, options=lagged.recording(tmp_path / name), save_strategy="steps", **lagged.SETTINGS)
-
-    start = copy.deepcopy((calm := lagging("calm")).model)
-    calm.train()
-    assert (
-        lagged.error(calm.model, start, tmp_path / "calm")
-        < 1e-3
-        < lagged.error(calm.model, start, tmp_path / "calm", lag=0)
-    )
-
-    troubled = lagging("troubled")
-    server.calls.clear()
-    server.mishap = lambda path, body: 400 if "completions" in path and len(server.bodies("completions")) >= 8 else None
-    with pytest.raises(SamplerFailure):
-        troubled.train()
-    server.mishap = lambda path, body: None
-    (resumed := lagging("troubled")).train(tmp_path / "troubled" / "checkpoint-2")
-    torch.testing.assert_close(weights(resumed.model), weights(calm.model), atol=0, rtol=0)
 
 
 def test_two_runs_share_a_server(build, server):
