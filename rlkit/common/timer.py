@@ -12,7 +12,7 @@ from rlkit.common.errors import RunError, is_out_of_memory
 MICRO_BATCH = "Lower `per_device_train_batch_size`, and raise `gradient_accumulation_steps` by the same factor"
 MEMORY_ADVICE = {
     "sample": "while sampling, with a single row. Lower `max_completion_length` or `vllm_gpu_memory_utilization`",
-    "reward": f"in a reward. {MICRO_BATCH}",
+    "reward": f"in a reward. {MICRO_BATCH}. With `refill`, a lower `sampling_token_budget` leaves more too",
     "score": f"while scoring. {MICRO_BATCH}",
     "update": f"in the update. {MICRO_BATCH}; or set `activation_checkpointing` or `use_peft`, or shard with ZeRO",
 }

@@ -91,6 +91,7 @@ def allow_layouts(model: nn.Module) -> None:
     for layer in model.modules():
         if getattr(layer, "is_causal", False) and hasattr(layer, "config") and not hasattr(layer, "follows_layout"):
             layer.follows_layout = True  # type: ignore[assignment]
+            layer.usual_attention = None  # type: ignore[assignment]  # from the start, or a compiled step is redone
             layer.register_forward_pre_hook(_switch_on, with_kwargs=True)
             layer.register_forward_hook(_switch_back, always_call=True)
 

@@ -77,15 +77,32 @@ def _faster_forwards(module: nn.Module, dtype: torch.dtype, rows: int) -> Iterat
 
 
 @contextmanager
-def merged_linears(model: nn.Module, dtype: torch.dtype, rows: int) -> Iterator[None]:
+def merged_linears(model: nn.Module, dtype: torch.dtype, rows: int) -> Iterator[dict[nn.Module, Callable]]:
     """For a while, compute each linear layer and its LoRA as one product in `dtype`, tuned for `rows` rows."""
-    swapped = []
+    with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
+        forwards = dict(_faster_forwards(model, dtype, rows))
+    _put_in(forwards)
     try:
-        with torch.no_grad(), torch.autocast(next(model.parameters()).device.type, enabled=False):
-            for layer, forward in _faster_forwards(model, dtype, rows):
-                layer.forward = forward
-                swapped.append(layer)
+        yield forwards
+    finally:
+        _take_out(forwards)
+
+
+@contextmanager
+def unmerged(forwards: dict[nn.Module, Callable]) -> Iterator[None]:
+    """Inside `merged_linears`, which gives `forwards`: the model is itself again for a while."""
+    _take_out(forwards)
+    try:
         yield
     finally:
-        for layer in swapped:
-            del layer.forward
+        _put_in(forwards)
+
+
+def _put_in(forwards: dict[nn.Module, Callable]) -> None:
+    for layer, forward in forwards.items():
+        layer.forward = forward
+
+
+def _take_out(forwards: dict[nn.Module, Callable]) -> None:
+    for layer in forwards:
+        del layer.forward

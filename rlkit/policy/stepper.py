@@ -1,16 +1,17 @@
 """One decoding step: eager, or compiled and then replayed as a CUDA graph, which takes a single launch."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlkit.common.errors import InputError
+from rlkit.common.errors import InputError, is_out_of_memory
 from rlkit.common.terminal import excerpt
 from rlkit.common.world import World
 from rlkit.policy.attention import taking_layouts, with_layout
@@ -38,16 +39,22 @@ class _Recording:
     replay: Callable[[], Tensor]
 
 
+@lru_cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps memory for each stream that it has run on."""
+    return torch.cuda.Stream(device)
+
+
 def recorded(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
     """A step writes the same keys each time that it is run on the same inputs, so it may be tried first."""
     if device.type != "cuda":
         return step
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph, stream = torch.cuda.CUDAGraph(), _side_stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream):  # a capture that fails does not switch back by itself
         step()  # compiling, and setting up the libraries, must not be recorded
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        logits = step()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            logits = step()
     torch.cuda.current_stream(device).wait_stream(stream)
 
     def replay() -> Tensor:
@@ -69,7 +76,13 @@ class Stepper:
     def __call__(self, cache: Cache, tokens: Tensor, positions: Tensor, width: int) -> Tensor:
         """The result holds until the next call. The compiled step reads the cache's whole width."""
         if self.is_compiled:
-            return self._replay(cache, tokens, positions)
+            try:
+                return self._replay(cache, tokens, positions)
+            except Exception as error:  # such as a compilation for a size that the trial did not have
+                if self.wanted or is_out_of_memory(error):
+                    raise
+                logging.getLogger("rlkit").warning("Decoding is no longer compiled, since %s.", _failure(error))
+                self.is_compiled, self._recording = False, None
         return next_logits(self.model, cache, tokens, positions, width)
 
     def forget_graph(self) -> None:
@@ -113,7 +126,9 @@ class Stepper:
         """Make the trial, the first time. Every process must call this, and all make the same choice."""
         if self._is_settled:
             return
-        reason = next(filter(None, world.all_gather(self._why_not(min(max(rows, 2), TRIAL_ROWS)))), None)
+        with _as_if_trained(self.model):
+            own = self._why_not(min(max(rows, 2), TRIAL_ROWS))
+        reason = next(filter(None, world.all_gather(own)), None)
         if reason and self.wanted:
             raise InputError(f"`compile_decoder` does not work here: {reason}. Leave it out.")
         if reason and world.is_main:
@@ -126,7 +141,7 @@ class Stepper:
         try:
             compiled, seconds = _try_out(model, self._replay, rows)
         except Exception as error:  # the compiler has many kinds, and needs tools that a machine may lack
-            return f"compiling raised {type(error).__name__}: {excerpt(str(error))}"
+            return _failure(error)
         finally:
             self.forget_graph()
         narrow = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
@@ -136,6 +151,25 @@ class Stepper:
         if seconds >= eager_seconds and not (self.wanted or self._was_faster):
             return f"the compiled step takes {seconds / eager_seconds:.2f} times as long as the eager one"
         return None
+
+
+def _failure(error: Exception) -> str:
+    return f"compiling raised {type(error).__name__}: {excerpt(str(error))}"
+
+
+@contextmanager
+def _as_if_trained(model: PreTrainedModel) -> Iterator[None]:
+    """Half of a new adapter is zeros, which would hide a step that leaves the adapter out."""
+    zeros = [p.data for name, p in model.named_parameters() if "lora_" in name and not p.any()]
+    for weight in zeros:
+        weight.copy_(0.02 * torch.arange(weight.numel(), device=weight.device).sin().view_as(weight))
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
+        torch.clear_autocast_cache()
 
 
 @torch.no_grad()

@@ -58,6 +58,7 @@ class Sample:
     logp: np.ndarray | None = None
     entropy: np.ndarray | None = None
     exact: bool = False
+    at_stop_string: bool = False  # so it has stopped, though its last token is no stop token
 
     @property
     def total_entropy(self) -> float:

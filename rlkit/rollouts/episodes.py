@@ -72,7 +72,7 @@ class SingleTurn:
                 prompt_ids=ids,
                 tokens=sample.tokens,
                 live=np.ones(len(sample.tokens), bool),
-                stopped=bool(np.isin(sample.tokens[-1:], self.reader.stop_ids).any()),
+                stopped=sample.at_stop_string or bool(np.isin(sample.tokens[-1:], self.reader.stop_ids).any()),
                 **one_turn(prompt.text, self.reader.read(prompt.text, ids, sample.tokens, chat.tools)),
                 sampler_logp=sample.logp,
                 exact=sample.exact,

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-import torch
-
 from rlkit.common.errors import InputError
 from rlkit.config.specs import FilterSpec
 from rlkit.policy.token_choice import LOOK_EVERY, Draft
@@ -66,7 +64,7 @@ class RunningBatch:
         while not groups:
             with self.source.timer.phase("sample"):
                 batches = self._advance()
-            with self.source.timer.phase("reward"), torch.autocast(self.world.device.type, enabled=False):
+            with self.source.timer.phase("reward"), self.sampler.paused():
                 for numbers in batches:
                     groups |= self._score(numbers)
         return groups

@@ -1,6 +1,6 @@
 """What turns requests into samples, and the sampler that uses the policy's own weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from rlkit.policy.adapters import base_of
 from rlkit.policy.batch import distinct
 from rlkit.policy.decoder import Decoder
 from rlkit.policy.generation import generate, in_waves, waves
-from rlkit.policy.merged_layers import merged_linears
+from rlkit.policy.merged_layers import merged_linears, unmerged
 from rlkit.policy.modes import evaluating
 from rlkit.policy.policy import Policy
 from rlkit.policy.shards import gathered, is_sharded
@@ -53,6 +53,7 @@ class PolicySampler:
         self.stepper = None if self.spec.generate_options or self._stays_sharded else policy.stepper
         self.decoder: Decoder | None = None  # within a session, if there is a stepper
         self.exact: bool | None = None  # None outside a session
+        self._merged: dict[nn.Module, Callable] = {}
 
     @property
     def params(self) -> SamplingParams:
@@ -72,15 +73,21 @@ class PolicySampler:
             if self.stepper and not self.spec.rollout_dtype:
                 self.stepper.settle(len(episodes), policy.world)
             if dtype := episodes and self._merge_dtype(model, episodes):
-                stack.enter_context(merged_linears(model, dtype, len(episodes)))
+                self._merged = stack.enter_context(merged_linears(model, dtype, len(episodes)))
             self._budget = TokenBudget.of(model, self.spec.sampling_token_budget, policy.world.size)
             self.decoder = Decoder(model, self._budget, self.stepper) if self.stepper else None
             self.exact = dtype not in (torch.bfloat16, torch.float16)
             stack.callback(self._free_the_cache)
             yield
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within a session, for the user's code, which may call the model."""
+        with unmerged(self._merged), torch.autocast(self.policy.world.device.type, enabled=False):
+            yield
+
     def _free_the_cache(self) -> None:
-        self.decoder = self.exact = None
+        self.decoder, self.exact, self._merged = None, None, {}
         if self.stepper:
             self.stepper.forget_graph()
 

@@ -54,14 +54,16 @@ class PromptStream:
         self.solved: set[int] = set()
         self.live_share = 0.5  # of the recent groups, for `refill_ahead`. At first it is a guess
         self._source, self._source_position = self._epochs(), 0
-        # Where the latest `take` began, so that giving prompts back does not read the data again from its start.
         self._mark, self._mark_position = self._epochs(), 0
 
-    def take(self, number: int) -> list[Prompt]:
-        prompts: list[Prompt] = []
+    def mark(self) -> None:
+        """Keep the prompts from here to the next mark, so that giving them back does not read the data again."""
         (self._source, self._mark), self._mark_position = tee(self._from_here()), self.position
+
+    def take(self, number: int) -> list[Prompt]:
+        prompts, source = list[Prompt](), self._from_here()
         while len(prompts) < number:
-            index, example = next(self._source)
+            index, example = next(source)
             if index not in self.solved:
                 prompts.append(Prompt(self.position, index, self.dataset[index] if example is None else example))
             self.position = self._source_position = self.position + 1

@@ -119,7 +119,7 @@ class TurnLoop:
                 before = before[:0]
             episode.add_turn(sample, self.reader.read(history, before, sample.tokens, episode.chat.tools))
             at_its_limit = episode.takes_text and len(sample.tokens) == spec.max_turn_length
-            episode.stopped = at_its_limit or int(sample.tokens[-1]) in self.reader.stop_ids
+            episode.stopped = at_its_limit or sample.at_stop_string or int(sample.tokens[-1]) in self.reader.stop_ids
         # A text environment rewards the last turn too. TRL makes no calls after the last round.
         caller.run(e.respond() for e in going.values() if e.takes_text or len(e.turns) < self._most_turns(e))
 

@@ -94,7 +94,11 @@ class VLLMSampler:
             self.engine.sync()
             completions = failing_together(self.world, lambda: self.engine.complete(rows))
         return [
-            Sample(np.array(tokens, np.int32), np.array(logp, np.float32) if has_logp and request.key else None)
+            Sample(
+                np.array(tokens, np.int32),
+                np.array(logp, np.float32) if has_logp and request.key else None,
+                at_stop_string=bool(options.get("stop")) and len(tokens) < request.budget,
+            )
             for request, (tokens, logp) in zip(requests, completions, strict=True)
         ]
 

@@ -12,7 +12,7 @@ import anyio
 import httpx2
 from anyio.from_thread import start_blocking_portal
 
-from rlkit.common.errors import SamplerFailure
+from rlkit.common.errors import InputError, SamplerFailure
 
 IN_FLIGHT = 256  # requests from one process. Each takes a socket, and many systems allow a process 1,024 files.
 ATTEMPTS = 6
@@ -31,6 +31,12 @@ class Client:
     patience: float  # seconds that the server may stay away
     advice: str = ""
     may_restart: bool = True  # not if it has weights that it would lose
+
+    def __post_init__(self) -> None:
+        with suppress(httpx2.InvalidURL):
+            if self._base.scheme in ("http", "https") and self._base.host:
+                return
+        raise InputError("`vllm_server_base_url`, or the host and port, are no address like http://127.0.0.1:8000.")
 
     def __str__(self) -> str:
         return f"The vLLM server at {self._base}"
@@ -73,7 +79,7 @@ class Client:
 
     @property
     def _options(self) -> dict[str, Any]:
-        url, key = httpx2.URL(self.url), os.environ.get("VLLM_API_KEY")
+        url, key = httpx2.URL(self.url), os.environ.get("VLLM_API_KEY", "").strip()
         return {
             "base_url": self._base,
             "auth": (url.username, url.password) if url.userinfo else None,

@@ -58,6 +58,11 @@ def start_engine(policy: Policy, specs: Specs, stop_ids: Sequence[int], folder: 
     engine = _server(policy, specs, adapter, arguments) if on_server else Colocated(world, adapter, dtype, arguments)
     _check(engine, policy, specs)
     sampler = VLLMSampler(engine, specs.sampling, specs.vllm, stop_ids, world)
+    if not sampler.has_logp() and specs.stream.rollout_lag:
+        raise InputError(
+            "`rollout_lag` needs log-probs over the whole vocabulary, and vLLM's are from after a cut or a penalty. "
+            "Sample without `top_k`, `top_p` and the like."
+        )
     if not sampler.has_logp() and specs.vllm.vllm_importance_sampling_correction and world.is_main:
         logger.warning("vLLM's log-probs are from after a cut or a penalty, so the loss has no sampler's weight.")
     if isinstance(engine, AdapterServer):

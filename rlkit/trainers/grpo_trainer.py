@@ -327,6 +327,7 @@ class GRPOTrainer(TRLBase):
 
     @own_changes_ignored()
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        self.supply.wait()  # for the rewards of a run that was interrupted
         self._apply_changes(in_a_run=False)
         world = self.policy.world
         check_dataset(self.train_dataset, self.pipeline.specs.stream)

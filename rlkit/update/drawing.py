@@ -51,6 +51,7 @@ class Drawing:
 
     def begin(self) -> None:
         spec, stream = self.spec, self.stream
+        stream.mark()
         with self.pipeline.sampler_awake():
             if spec.zero_variance == "refill":
                 collected = self._refill()
@@ -93,8 +94,8 @@ class Drawing:
         lacking = keeps_log_probs and any(t.sampler_logp is None for t in trajectories_of(collected.groups))
         if keeps_log_probs and any(log.world.all_gather(lacking)):
             raise InputError(
-                "`rollout_lag` needs the log-probs that the tokens were sampled with. Return `logprobs` from a "
-                "`rollout_func`. With vLLM, sample without `top_k`, `top_p`, `min_p` and structured outputs."
+                "`rollout_lag` needs the log-probs that the tokens were sampled with. Return `logprobs` from the "
+                "`rollout_func`. With vLLM, leave `top_k`, `top_p` and the other cuts as they were at the start."
             )
         metrics = log.metrics() | describe_groups(log.measured, spec, checker) | self.source.logged_means()
         metrics["refill/rounds"] = math.ceil(collected.used / spec.prompts_per_rollout) - 1

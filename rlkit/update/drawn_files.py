@@ -23,7 +23,7 @@ def save_drawn(drawn: Drawn, folder: Path, process: int) -> dict[str, Any]:
         for group in drawn.scored.groups
     ]
     rollout = save_rollout(drawn.scored.rollout, folder, process)
-    # Python's own JSON keeps NaN. What a reward has given `log_extra` may be anything, and is only shown.
+    # Python's own JSON keeps NaN.
     return {"rollout": rollout, "rewards": drawn.scored.rewards, "others": json.dumps(plain, default=str)}
 
 
@@ -45,7 +45,9 @@ def _outcome(values: dict[str, Any]) -> Outcome:
 def _plain_transcript(row: Transcript) -> list[Any]:
     prompt = [row.prompt.position, row.prompt.index, row.prompt.example]
     turns = [[turn.span.start, turn.span.stop, *turn[1:]] for turn in row.dialogue]
-    return [prompt, row.member, row.completion, vars(row.outcome), row.extra, turns]
+    # What a reward has given `log_extra` may be anything, and is only shown.
+    extra = {name: v if isinstance(v, str | int | float | None) else str(v) for name, v in row.extra.items()}
+    return [prompt, row.member, row.completion, vars(row.outcome), extra, turns]
 
 
 def _transcript(prompt: list, member: int, completion: Any, outcome: dict, extra: dict, turns: list) -> Transcript:

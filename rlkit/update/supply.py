@@ -1,7 +1,8 @@
 """A run's rollouts, one after another. With `rollout_lag`, the next is drawn before the updates on this one."""
 
 from collections import deque
-from concurrent.futures import Future, wait
+from concurrent import futures
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +40,7 @@ class _Waiting:
     future: Future[Drawn]
     origin: _Origin | None
     phase: str  # that waiting for it counts as
+    shared_errors: type[Exception] = RewardError  # those that no other process is left waiting by
 
 
 class Supply:
@@ -96,7 +98,7 @@ class Supply:
         # The trainer changes these two in place, as it goes on.
         pipeline = replace(pipeline, task=replace(pipeline.task, rewards=copy(rewards)), trainer_state=copy(state))
         world, server = policy.world.aside(), None
-        if pipeline.vllm and not pipeline.rollout_func and pipeline.vllm.pinned():
+        if pipeline.vllm and pipeline.vllm.pinned() and _may_sample_on_a_thread(pipeline):
             with timer.phase("sample"):
                 pipeline.vllm.sync()
             server = pipeline.vllm.pinned()
@@ -118,7 +120,8 @@ class Supply:
                 drawing.begin()
             return drawing.finish(keeps_log_probs=True)
 
-        self._waiting.append(_Waiting(DaemonThreads().submit(finish), origin, "sample" if server else "reward"))
+        phase, shared = "sample" if server else "reward", Exception if world.size == 1 else RewardError
+        self._waiting.append(_Waiting(DaemonThreads().submit(finish), origin, phase, shared))
 
     def _redo(self, origin: _Origin, pipeline: Pipeline, timer: Timer, all_texts: bool) -> None:
         specs, policy = pipeline.specs, pipeline.policy
@@ -136,10 +139,13 @@ class Supply:
 
     def settle(self) -> None:
         """Wait for the other thread. An error that all processes share is kept until its rollout is needed."""
-        wait([waiting.future for waiting in self._waiting])
+        self.wait()
         for waiting in self._waiting:
-            if not isinstance(waiting.future.exception(), RewardError | None):
+            if not isinstance(waiting.future.exception(), waiting.shared_errors):
                 waiting.future.result()
+
+    def wait(self) -> None:
+        futures.wait([waiting.future for waiting in self._waiting])
 
     # Checkpoints
 
@@ -168,6 +174,12 @@ class Supply:
             future: Future[Drawn] = Future()
             future.set_result(load_drawn(progress["waiting"], folder / WAITING, world))
             self._waiting.append(_Waiting(future, None, "reward"))
+
+
+def _may_sample_on_a_thread(pipeline: Pipeline) -> bool:
+    """Tools and environments stay on the main thread, unless the user has allowed threads."""
+    allows_threads = (pipeline.specs.episodes.max_concurrent_calls or 1) > 1
+    return not pipeline.rollout_func and (not pipeline.task.environments or allows_threads)
 
 
 def _samples_by_itself(pipeline: Pipeline) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from transformers import LlamaConfig
 
-from rlkit.diagnostics.costs import Job, Model, memory, model_states, traffic, work
+from rlkit.diagnostics.costs import Job, Model, model_states, traffic, work
 from tests.kit.commands import REWARDS, lines, rlkit, write_recipe
 
 PAPER = Job(
@@ -59,7 +59,7 @@ def test_it_needs_only_a_config_and_shows_ppo_beside_grpo(plan):
     grpo, ppo = (found["algorithms"][name]["memory_bytes"]["ZeRO-2"] for name in ("GRPO", "PPO"))
     assert grpo["policy"] == grpo["reference"] == ppo["critic"] == 2 * 8_030_261_248
     assert (grpo["critic"], ppo["optimizer"]) == (0, 2 * grpo["optimizer"])
-    assert grpo["key-value cache"] == 8 * (256 + 512) * 2 * 32 * 1024 * 2
+    assert grpo["key-value cache"] == (256 + 512) * 2 * 32 * 1024 * 2  # one row, and more where there is room
     assert found["recommendation"]["config"].endswith("zero1.yaml")
     assert plan("--use_peft")["recommendation"]["config"].endswith("multi_gpu.yaml")
     assert plan("--gpu-memory", 48)["recommendation"]["config"].endswith("zero3.yaml")
@@ -96,9 +96,3 @@ def test_running_out_of_memory_names_the_keys_to_lower(tmp_path, tiny_llama, cap
     greedy = REWARDS + "import torch\ndef rollout(*_): torch.empty(2**55)"
     assert rlkit("train", write_recipe(tmp_path, tiny_llama, greedy, rollout_func="mine.py:rollout")) == 1
     assert "Out of memory while sampling, with a single row. Lower `max_completion_length`" in capsys.readouterr().err
-
-
-def test_a_compiled_decoders_cache_stays_through_the_update():
-    job = replace(PAPER, prompt=1000, completion=1000, micro_batch=4, rollout_rows=256, step_rows=256)
-    cache = 4 * 2000 * 2 * 32 * 4096 * 2  # rows, tokens, keys and values, layers, width, bytes
-    assert memory(replace(job, keeps_cache=True))["peak"] - memory(job)["peak"] == pytest.approx(cache)

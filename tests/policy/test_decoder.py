@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from rlkit.common.errors import InputError
 from rlkit.common.world import World
@@ -18,7 +19,7 @@ from rlkit.policy.stepper import Stepper
 from rlkit.policy.token_budget import TokenBudget, token_bytes
 from rlkit.policy.token_choice import Clocks, Draft, Key, Request, SamplingParams
 from tests.kit.device import DEVICE, PretendDevice
-from tests.kit.models import EOS, tiny, with_lora
+from tests.kit.models import EOS, tiny, weights, with_lora
 from tests.policy.test_sampling import KEYS, PROMPTS, STOPS, count_tokens, ids, play, sample
 
 
@@ -147,3 +148,29 @@ def test_the_faster_step_is_chosen_unless_a_checkpoint_has_chosen(monkeypatch, s
     stepper.keep(saved)
     stepper.settle(4, World())
     assert stepper.choice is choice
+
+
+def test_the_trial_sees_a_step_that_leaves_out_a_new_adapter(monkeypatch):
+    model = get_peft_model(tiny(), LoraConfig(target_modules="all-linear", lora_alpha=256)).eval()
+    before = weights(model)
+    monkeypatch.setattr(torch, "compile", lambda function, fullgraph: leaving_out(function))
+
+    def leaving_out(function):
+        def step(*inputs):
+            with model.disable_adapter():
+                return function(*inputs)
+
+        return step
+
+    allow_layouts(model)
+    with pytest.raises(InputError, match="log-probs are off"):
+        Stepper(model.get_base_model(), wanted=True).settle(4, World())
+    assert all(torch.equal(before[name], value) for name, value in weights(model).items())
+
+
+def test_a_compiled_step_that_fails_later_gives_way_to_the_eager_one(monkeypatch):
+    model = replaced_by(monkeypatch, lambda logits: logits if len(logits) == 4 else 1 / 0)
+    (stepper := Stepper(model, wanted=None)).keep(True)
+    stepper.settle(4, World())
+    assert stepper.choice and ids(sample(model, decoder=Decoder(model, TokenBudget(), stepper))) == ids(sample(model))
+    assert stepper.choice is False

@@ -1,11 +1,13 @@
 """Which prompts refill trains on, and what its metrics count."""
 
 import random
+from itertools import count
 from statistics import mean
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from datasets import IterableDataset
 from scipy.stats import binom
 from transformers import TrainerCallback
@@ -16,7 +18,7 @@ from rlkit.rollouts.filter import likely_prompts
 from rlkit.rollouts.samplers import PolicySampler
 from rlkit.rollouts.stream import PromptStream
 from tests.kit.exactness import assert_exact
-from tests.kit.models import relative_error, tiny, weights
+from tests.kit.models import relative_error, tiny, weights, with_lora
 from tests.kit.oracle import Spec
 from tests.kit.scripted import Script, logged, make_trainer, numbered
 
@@ -84,7 +86,8 @@ def test_prompts_that_are_given_back_come_again_and_the_data_is_read_once():
     spec = SimpleNamespace(shuffle_dataset=False, seed=0, data_seed=None)
     stream, rng, kept = PromptStream(IterableDataset.from_generator(rows), spec), random.Random(0), []
     for _ in range(50):
-        prompts = stream.take(rng.randint(1, 8))
+        stream.mark()
+        prompts = stream.take(rng.randint(1, 8)) + stream.take(rng.randint(0, 2))
         needed = rng.randint(1, len(prompts))
         kept += prompts[:needed]
         stream.give_back(prompts[needed:])
@@ -121,6 +124,27 @@ def test_drawing_ahead_saves_forward_calls_and_changes_nothing_but_the_discarded
 
     calls = sampled_run(tmp_path, refill_ahead=True)[1]
     assert calls.count(0) <= 48 + 1 and calls.count(1) <= 48 + 1 < sampled_run(tmp_path)[1].count(1)
+
+
+def test_drawing_ahead_reads_a_source_once_and_shows_rewards_the_model_as_it_is(tmp_path):
+    numbers, seen, gaps = count(), [], []
+
+    def rows():
+        yield from ({"prompt": str(number)} for number in numbers)  # as a queue, it cannot be read again
+
+    @torch.no_grad()
+    def reward(prompts, **_):
+        seen.extend(map(int, prompts))
+        with trainer.model.disable_adapter():
+            start = trainer.model(torch.tensor([[5, 6]])).logits
+        gaps.append(float((trainer.model(torch.tensor([[5, 6]])).logits - start).abs().max()))
+        return [0 if int(prompt) % 2 else row % 3 for row, prompt in enumerate(prompts)]
+
+    options = {"rollout_func": None, "reward_funcs": reward, "train_dataset": IterableDataset.from_generator(rows)}
+    settings = {"zero_variance": "refill", "refill_ahead": True, "max_completion_length": 16, "max_steps": 4}
+    trainer = make_trainer(tmp_path, with_lora(tiny()), None, options, **settings)
+    trainer.train()
+    assert {*range(min(seen), min(seen) + 28)} <= {*seen} and min(gaps) > 0
 
 
 def test_a_flat_group_is_replaced_while_the_longest_row_still_runs(tmp_path, monkeypatch):

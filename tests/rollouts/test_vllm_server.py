@@ -18,6 +18,7 @@ from rlkit.policy.token_choice import Key, Request
 from rlkit.recipe.inputs import prepare
 from rlkit.recipe.recipe import load_recipe
 from rlkit.rollouts import vllm_client
+from rlkit.rollouts.vllm import Completion
 from rlkit.rollouts.vllm_client import Call, Client
 from tests.kit import fake_vllm, oracle, vllm_calls
 from tests.kit.commands import command, largest_difference, rlkit, run, write_recipe
@@ -329,3 +330,16 @@ def test_whole_weights_go_through_trl_and_a_restart_that_lost_them_ends_the_run(
     server.mishap = lambda path, body: 503
     with pytest.raises(SamplerFailure, match="has lost the run's weights"):
         trainer.evaluate(numbered(2))
+
+
+@pytest.mark.parametrize("url", ["127.0.0.1:8000", "http://127.0.0.1:80x"])
+def test_what_is_no_address_is_refused_at_once(url):
+    with pytest.raises(InputError, match="no address"):
+        Client(url, patience=240)
+
+
+def test_a_completion_that_ends_at_a_stop_string_is_not_cut_off(build, monkeypatch):
+    trainer = build(generation_kwargs={"stop": ["a"]})
+    monkeypatch.setattr(trainer._vllm, "complete", lambda rows: [Completion([5] * n, [-1.0] * n) for n in (2, 8, 7)])
+    [group] = trainer.pipeline.source().draw(trainer.stream.take(1), 3)
+    assert [outcome.stopped for outcome in group.outcomes] == [True, False, True]

@@ -140,3 +140,24 @@ def test_a_server_samples_during_the_update_and_an_outage_changes_no_weight(tmp_
         server.mishap = lambda path, body: None
         (resumed := build("broken")).train(True)
     assert relative_error(weights(resumed.model), weights(whole.model), weights(start)) == 0
+
+
+def test_with_a_server_an_environment_stays_on_the_main_thread(tmp_path, tiny_llama):
+    class Watched(Parity):
+        def step(self, text):
+            threads.add(threading.current_thread())
+            return super().step(text)
+
+    threads, options = set(), {"environment_factory": Watched, "reward_funcs": None}
+    with fake_vllm.Server(tiny_llama) as server:
+        trainer_on(tmp_path, server.name, server.url, options, **EPISODES | {"rollout_lag": 1, "max_steps": 2}).train()
+    assert threads == {threading.main_thread()}
+
+
+def test_a_checkpoint_takes_whatever_a_reward_has_logged(tmp_path):
+    def reward(completion_ids, log_extra, **_):
+        log_extra("pairs", [{tuple(ids): 1} for ids in completion_ids])
+        return list(map(sum, completion_ids))
+
+    trainer_with(tmp_path, None, {"reward_funcs": reward}, max_steps=2, **SAVING).train()
+    assert (tmp_path / "run/checkpoint-1/waiting/rollout_0.pt").is_file()
