@@ -56,7 +56,7 @@ def migrated_facts(facts: dict[str, Any], saved: Settings) -> dict[str, Any]:
 
 def migrated_settings(saved: Settings) -> Settings:
     """recipe.yaml, with the defaults that can be told without the data."""
-    return without_retired(_ADDED_IN_0_2 | saved | _defaults_from_settings(saved))
+    return without_retired(_ADDED_IN_0_2 | {"rollout_lag": 0} | saved | _defaults_from_settings(saved))
 
 
 def without_retired(saved: Settings) -> Settings:

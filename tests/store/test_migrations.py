@@ -40,6 +40,11 @@ def snapshot(*patterns):
     return {path: path.read_bytes() for pattern in patterns for path in Path().glob(pattern)}
 
 
+def test_it_does_not_go_on_with_a_lag_that_it_never_had(capsys):
+    assert rlkit("train", "run/recipe.yaml", "--max_steps", 4, "--rollout_lag", 1) == 2
+    assert "`rollout_lag` was 0, is 1" in capsys.readouterr().err
+
+
 def test_it_is_scored_reported_and_exported_with_the_prompts_that_it_trained_on():
     before = snapshot("run/*.json*", "run/recipe.yaml")
     assert rlkit("eval", "run", "--k", 1) == rlkit("report", "run") == rlkit("export", "run", "exported") == 0
