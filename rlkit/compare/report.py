@@ -50,12 +50,11 @@ def write_report(study: Study, folder: Path) -> None:
         ]
         write_csv(draft / "samples.csv", ["prompt", "model", "completion", "reward"], answers)
 
-        page = _TEMPLATES.get_template(
-            "report.html.jinja"
-        ).render(
+        # The page is made to be passed on, so it holds no local path.
+        page = _TEMPLATES.get_template("report.html.jinja").render(
             title=study.title,
             lead=lead,
-            caveats=without_paths(summary["caveats"], parts=2),  # the page is made to be passed on
+            caveats=without_paths(summary["caveats"], parts=2),
             tables=tables,
             about=without_paths(_about(study)),
             compares=len(study.arms) > 1,

@@ -115,8 +115,7 @@ def _score(target: Target, k: int) -> Scored:
         "settings": {key: recipe.settings[key] for key in (*OWN_KEYS, *SHARED_KEYS)},
     }
     facts = {"model": model, "scores": {name: vars(score.mean()) for name, score in scores.items()}, "origin": origin}
-    words = getattr(pipeline.policy.processor, "tokenizer", pipeline.policy.processor)
-    return Scored(scores, answers, facts, words.get_vocab())
+    return Scored(scores, answers, facts, pipeline.policy.tokenizer.get_vocab())
 
 
 def _difference(first: Scored, second: Scored) -> dict[str, Any]:

@@ -66,7 +66,7 @@ class StandIn:
     """What a `rollout_func` gets in place of a trainer: its models, its tokenizer and its settings."""
 
     def __init__(self, pipeline: Pipeline, args: GRPOConfig, rollout_func: Any) -> None:
-        policy, words = pipeline.policy, getattr(pipeline.policy.processor, "tokenizer", pipeline.policy.processor)
+        policy, words = pipeline.policy, pipeline.policy.tokenizer
         self.args, self.state, self.accelerator = args, pipeline.trainer_state, policy.accelerator
         self.model = self.model_wrapped = policy.model
         self.processing_class, self.eos_token_ids, self.rollout_func = policy.processor, pipeline.stop_ids, rollout_func

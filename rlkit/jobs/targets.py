@@ -265,8 +265,10 @@ def _training_data_has_changed(run: Path) -> bool:
 
 def _require_its_split(run: Path, prepared: Prepared) -> None:
     """After an edit to the file, `test_split_size` holds out other rows, and nothing tells which were trained on."""
+    if not prepared.recipe.data.test_split_size:
+        return
     is_the_same = fingerprint(prepared.prompts.train) == RunFolder(run).facts().get("data_fingerprint")
-    if prepared.recipe.data.test_split_size and not is_the_same and _training_data_has_changed(run):
+    if not is_the_same and _training_data_has_changed(run):
         raise InputError(
             f"{prepared.recipe.data.dataset_name} has changed since {run} trained, so `test_split_size` may hold out "
             "rows that it trained on. Restore the data, or pass `--dataset_name` with other prompts."

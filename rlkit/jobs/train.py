@@ -120,10 +120,11 @@ def _run(
     scores_start = trainer.eval_dataset and not is_tuning
     if scores_start and checkpoint and world.on_main(lambda: "before" not in folder.evaluation()):
         score_before(trainer, folder)  # now, while the trainer still has the starting weights
-    code = code_fingerprints(prepared.recipe)
-    best = BestKeeper(trainer, folder, prepared.prompts.spare, code) if run.keep_best else None
-    if best and checkpoint:
-        best.score_again(checkpoints.step_of(checkpoint))
+    best = None
+    if run.keep_best:
+        best = BestKeeper(trainer, folder, prepared.prompts.spare, code_fingerprints(prepared.recipe))
+        if checkpoint:
+            best.score_again(checkpoints.step_of(checkpoint))
     for callback in (
         stopper,
         scores_start and ScoreBefore(trainer, folder, trackers),

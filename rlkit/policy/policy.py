@@ -86,6 +86,10 @@ class Policy:
         return None if self.wrapped is self.model else self.wrapped
 
     @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    @property
     def supports_packing(self) -> bool:
         return self.scorer.packs
 

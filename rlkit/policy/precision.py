@@ -102,3 +102,8 @@ def record_float32(model: Any, folder: Path) -> None:
         config = deepcopy(model.config)
         config.dtype = torch.float32
         config.save_pretrained(folder)
+
+
+def computes_narrowly(model: Any) -> bool:
+    """Whether a pass that is made now may round more than float32 does."""
+    return model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)

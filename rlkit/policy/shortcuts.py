@@ -13,6 +13,7 @@ from rlkit.policy.attention import Unpackable, allow_layouts
 from rlkit.policy.batch import pack
 from rlkit.policy.decoder import Decoder
 from rlkit.policy.head import logit_transform
+from rlkit.policy.precision import computes_narrowly
 from rlkit.policy.scorer import run_on
 from rlkit.policy.token_budget import TokenBudget
 from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
@@ -50,7 +51,7 @@ def why_not_packed(model: PreTrainedModel) -> str | None:
         return str(error) if isinstance(error, Unpackable) else f"a packed row makes it raise {type(error).__name__}"
     if not beside_nan.isfinite().all():
         return "some of its layers mix tokens outside transformers' attention interface"
-    narrow = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
+    narrow = computes_narrowly(model)
     if not (packed - own).norm() <= ROUNDING[narrow] * own.norm():
         return "a packed row changes its hidden states"
     if not decoding_gap <= ROUNDING[narrow]:

@@ -16,6 +16,7 @@ from rlkit.common.terminal import excerpt
 from rlkit.common.world import World
 from rlkit.policy.attention import taking_layouts, with_layout
 from rlkit.policy.cache import Cache, Step
+from rlkit.policy.precision import computes_narrowly
 
 COMPILATIONS = 256  # of all decoders in a process
 TRIAL_STEPS = 16
@@ -144,9 +145,8 @@ class Stepper:
             return _failure(error)
         finally:
             self.forget_graph()
-        narrow = model.dtype != torch.float32 or torch.is_autocast_enabled(model.device.type)
         gap = float((eager.exp() * (eager - compiled).abs()).sum(dim=-1).mean())
-        if not gap <= ROUNDING[narrow]:
+        if not gap <= ROUNDING[computes_narrowly(model)]:
             return f"the compiled step's log-probs are off by {gap:.2g}"
         if seconds >= eager_seconds and not (self.wanted or self._was_faster):
             return f"the compiled step takes {seconds / eager_seconds:.2f} times as long as the eager one"

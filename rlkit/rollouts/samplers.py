@@ -48,7 +48,7 @@ class PolicySampler:
     def __post_init__(self) -> None:
         policy = self.policy
         # Before training starts no engine fetches sharded weights, so they are gathered whatever the config says.
-        self._has_engine = policy.wrapped is not policy.model
+        self._has_engine = policy.engine is not None
         self._stays_sharded = is_sharded(policy.model) and self._has_engine and not self.spec.ds3_gather_for_generation
         self.stepper = None if self.spec.generate_options or self._stays_sharded else policy.stepper
         self.decoder: Decoder | None = None  # within a session, if there is a stepper

@@ -150,8 +150,8 @@ def _command(policy: Policy, specs: Specs, adapter: AdapterFiles | None, host: s
 
 def _check(engine: Engine, policy: Policy, specs: Specs) -> None:
     """Have the engine write a few tokens, and score them. No server tells its settings unless it is in dev mode."""
-    world, base, words = policy.world, base_of(policy.model), getattr(policy.processor, "tokenizer", policy.processor)
-    ids = words(PROBE_TEXT)["input_ids"][:8]
+    world, base = policy.world, base_of(policy.model)
+    ids = policy.tokenizer(PROBE_TEXT)["input_ids"][:8]
     options = NEUTRAL | {"max_tokens": PROBE_TOKENS}
     rows = [Row(ids, seed, options) for seed in range(PROBE_ROWS)]
 

@@ -149,13 +149,13 @@ def last_line(path: Path) -> dict[str, Any]:
         return {}
 
 
-def read_lines(path: Path, quiet: bool = False) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[dict[str, Any]]:
     """The records of a JSON Lines file that may be missing. Damaged lines are skipped, with a note."""
     if not path.is_file():
         return []
     *lines, last = path.read_bytes().split(b"\n")
     records = [json_object(line.strip(b"\0")) for line in lines]
-    if not quiet and (damaged := [number for number, record in enumerate(records, 1) if record is None]):
+    if damaged := [number for number, record in enumerate(records, 1) if record is None]:
         logger.warning(
             "%s: skipped %s, first line %d.", path, counted(len(damaged), "damaged or blank line"), damaged[0]
         )

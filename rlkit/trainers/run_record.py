@@ -112,9 +112,13 @@ def _begin(folder: RunFolder, trainer: Any, checkpoint: Path | None) -> None:
         "begun_from": earlier.get("begun_from") if goes_on else checkpoint and checkpoints.origin(checkpoint),
         **code_history(earlier, code, step),
     }
-    is_same_run = goes_on and earlier.get("from_python") and not edited_files(earlier, code)
-    is_same_run = is_same_run and earlier.get("column_fingerprints") == facts["column_fingerprints"]
-    is_same_run = bool(is_same_run) and _has_the_same(folder.settings(), settings, keys_of(library_class(trainer.args)))
+    is_same_run = bool(
+        goes_on
+        and earlier.get("from_python")
+        and not edited_files(earlier, code)
+        and earlier.get("column_fingerprints") == facts["column_fingerprints"]
+        and _has_the_same(folder.settings(), settings, keys_of(library_class(trainer.args)))
+    )
     folder.forget_failure()
     if earlier and not is_same_run:
         folder.keep_description()

@@ -88,5 +88,5 @@ class Pipeline:
         if not with_kl:
             return evaluation
         # Until training begins, no engine fetches the shards of a model's weights.
-        with evaluating(model), gathered(model if self.policy.wrapped is model else []):
+        with evaluating(model), gathered(model if self.policy.engine is None else []):
             return evaluation.with_kl(divergence(evaluation.sampled, self.passes(), reuse=True)["kl"])

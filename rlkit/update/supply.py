@@ -15,7 +15,6 @@ from rlkit.common.errors import RewardError
 from rlkit.common.timer import Timer
 from rlkit.common.world import World
 from rlkit.policy.trained_weights import copy_of_trained, holding
-from rlkit.rollouts.episodes import SingleTurn
 from rlkit.rollouts.stream import PromptStream
 from rlkit.update.drawing import Drawing, Drawn
 from rlkit.update.drawn_files import load_drawn, save_drawn
@@ -184,5 +183,5 @@ def _may_sample_on_a_thread(pipeline: Pipeline) -> bool:
 
 def _samples_by_itself(pipeline: Pipeline) -> bool:
     """Whether sampling needs no reward and runs none of the user's code, so that it too can overlap the rewards."""
-    is_plain = isinstance(pipeline.episodes(), SingleTurn) and not pipeline.vllm
+    is_plain = not (pipeline.rollout_func or pipeline.task.environments or pipeline.vllm)
     return is_plain and pipeline.specs.filter.zero_variance != "refill"

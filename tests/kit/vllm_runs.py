@@ -30,6 +30,20 @@ def recording(drawn):
     return {"reward_funcs": reward}
 
 
+def assert_draws_follow_the_seed(build, checkpoint):
+    """A run repeats and resumes with the same samples, and another seed gives others. `checkpoint` is its first."""
+
+    def drawn(resume=None, **settings):
+        build(options=recording(rollouts := []), max_steps=2, **settings).train(resume)
+        return rollouts
+
+    first, second = drawn(seed=1, save_strategy="steps", save_steps=1)
+    assert first != second and len({*map(tuple, first)}) == len(first)
+    assert drawn(seed=1) == [first, second]
+    assert drawn(seed=1, resume=checkpoint) == [second]
+    assert not {*map(str, drawn(seed=2))} & {str(first), str(second)}
+
+
 def gaps(trainer):
     """The largest difference between the engine's log-probs and the trainer's, in each step."""
     return logged(trainer, "sampling/sampling_logp_difference/max")

@@ -10,7 +10,7 @@ from rlkit.policy.token_choice import Key, Request
 from rlkit.rollouts.vllm import NEUTRAL, Row
 from tests.kit import fake_vllm
 from tests.kit.scripted import numbered
-from tests.kit.vllm_runs import gaps, lora, recording, through_trl, trainer_on
+from tests.kit.vllm_runs import assert_draws_follow_the_seed, gaps, lora, through_trl, trainer_on
 
 BFLOAT16 = {"model_init_kwargs": {"dtype": "bfloat16"}}
 
@@ -57,15 +57,7 @@ def test_an_adapter_that_vllm_cannot_hold_is_merged_with_a_warning(build, caplog
 
 
 def test_it_draws_from_the_runs_seed_and_step(build, tmp_path):
-    def drawn(resume=None, **settings):
-        build(options=recording(rollouts := []), max_steps=2, **settings).train(resume)
-        return rollouts
-
-    first, second = drawn(seed=1, save_strategy="steps", save_steps=1)
-    assert first != second and len({*map(tuple, first)}) == len(first)
-    assert drawn(seed=1) == [first, second]
-    assert drawn(seed=1, resume=tmp_path / "checkpoint-1") == [second]
-    assert not {*map(str, drawn(seed=2))} & {str(first), str(second)}
+    assert_draws_follow_the_seed(build, tmp_path / "checkpoint-1")
 
 
 def test_asleep_it_gets_the_weights_once_for_all_refill_rounds_and_once_for_all_held_out_batches(build):

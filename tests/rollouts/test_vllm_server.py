@@ -26,7 +26,7 @@ from tests.kit.episodes import SETTINGS, Parity
 from tests.kit.layouts import sharding_everything
 from tests.kit.models import EOS, save_tiny, weights
 from tests.kit.scripted import numbered
-from tests.kit.vllm_runs import gaps, lora, recording, through_trl, trainer_on
+from tests.kit.vllm_runs import assert_draws_follow_the_seed, gaps, lora, through_trl, trainer_on
 
 COMMAND = "Start it with: VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 vllm serve .*llama .*"
 
@@ -79,15 +79,7 @@ def test_the_server_has_the_policy_after_every_update(build, server, adapter):
 
 
 def test_a_run_repeats_and_resumes_and_leaves_nothing_behind(build, server, tmp_path):
-    def drawn(resume=None, **settings):
-        build(options=recording(rollouts := []), max_steps=2, **settings).train(resume)
-        return rollouts
-
-    first, second = drawn(seed=1, save_strategy="steps", save_steps=1)
-    assert first != second and len({*map(tuple, first)}) == len(first)
-    assert drawn(seed=1) == [first, second]
-    assert drawn(seed=1, resume=tmp_path / "run" / "checkpoint-1") == [second]
-    assert drawn(seed=2)[0] != first
+    assert_draws_follow_the_seed(build, tmp_path / "run" / "checkpoint-1")
     gc.collect()
     assert not server.adapters and not [*tmp_path.rglob("vllm-*")]
 
