@@ -17,6 +17,8 @@ from rlkit.policy.vision_tower import tower_of
 
 # Layers of these names usually read one input. Where they do not, the result is still right, and only slower.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+# oneDNN builds a kernel for each new number of rows, in half a millisecond. A weight of fewer numbers never repays that.
+PACKED_FROM = 100_000
 Weights = tuple[Tensor, Tensor | None]
 
 
@@ -43,7 +45,8 @@ def _effective_weight(layer: Any) -> Weights | None:
 
 def _product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Callable[[Tensor], Tensor]:
     weight, bias = weight.detach().to(dtype).contiguous(), None if bias is None else bias.detach().to(dtype)
-    if weight.device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    packs = weight.device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    if packs and weight.numel() >= PACKED_FROM:
         # With few rows a product is mostly spent rearranging the weight, so oneDNN does that once, here.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         return lambda x: torch.ops.mkldnn._linear_pointwise(x.to(dtype), packed, bias, "none", [], "").to(x.dtype)

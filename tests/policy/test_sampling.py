@@ -13,7 +13,7 @@ from rlkit.policy import decoder as decoding
 from rlkit.policy.attention import allow_layouts
 from rlkit.policy.decoder import Decoder
 from rlkit.policy.generation import generate, waves
-from rlkit.policy.merged_layers import merged_linears
+from rlkit.policy.merged_layers import PACKED_FROM, merged_linears
 from rlkit.policy.token_budget import TokenBudget
 from rlkit.policy.token_choice import Draft, Key, Request, SamplingParams
 from tests.kit import oracle
@@ -197,8 +197,10 @@ def test_greedy_decoding_with_a_repetition_penalty_is_transformers_own():
     assert mixed[1::4] == ids(sample(model, **options))[1::4] != expected
 
 
+@pytest.mark.parametrize("packed_from", [0, PACKED_FROM])
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen2", "gemma2"])
-def test_merging_changes_neither_the_samples_nor_one_bit_of_the_weights(kind):
+def test_merging_changes_neither_the_samples_nor_one_bit_of_the_weights(kind, packed_from, monkeypatch):
+    monkeypatch.setattr("rlkit.policy.merged_layers.PACKED_FROM", packed_from)
     model = with_lora(tiny(kind)).eval().get_base_model()
     before = weights(model)
     with merged_linears(model, torch.float32, 12):
