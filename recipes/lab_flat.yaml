@@ -13,7 +13,7 @@ beta: 0.0
 learning_rate: 2e-3  # falls to 0 over the run
 warmup_steps: 5  # Adam's first steps are large, and can wreck a tiny model
 num_generations: 4
-per_device_train_batch_size: 128
+per_device_train_batch_size: 256
 per_device_eval_batch_size: 1000
-max_steps: 32
+max_steps: 24
 save_strategy: "no"

@@ -9,11 +9,11 @@ max_completion_length: 32
 max_eval_samples: 1000
 
 algorithm: grpo
-beta: 0.3  # with 0 the true score falls to almost nothing
-learning_rate: 8e-4  # falls to 0 over the run
+beta: 0.6  # with 0 the true score falls to almost nothing
+learning_rate: 2e-3  # falls to 0 over the run
 warmup_steps: 5  # Adam's first steps are large, and can wreck a tiny model
 num_generations: 8
-per_device_train_batch_size: 128
+per_device_train_batch_size: 256
 per_device_eval_batch_size: 1000
-max_steps: 40
+max_steps: 32
 save_strategy: "no"

@@ -10,11 +10,11 @@ max_completion_length: 32
 max_eval_samples: 1000
 
 algorithm: grpo
-beta: 0.0
+beta: 0.04
 learning_rate: 2e-3  # falls to 0 over the run
 warmup_steps: 5  # Adam's first steps are large, and can wreck a tiny model
 num_generations: 8
-per_device_train_batch_size: 192
+per_device_train_batch_size: 256
 per_device_eval_batch_size: 1000
-max_steps: 40
+max_steps: 32
 save_strategy: "no"

@@ -1,15 +1,13 @@
 # The three switches against GRPO, on a tiny model that it trains first. Minutes on a CPU, and no download.
 first: lab_sft
 base: lab_lengths
-set:
-  beta: 0.04  # GRPO's, so that there is a KL term to place
-  eval_steps: 20
+set: {eval_steps: 16}
 arms:
   grpo: {}  # sequence, keep, loss
   control: {seed_offset: 1000000}  # GRPO again, under other random numbers
   token: {loss_aggregation: token}
   drop: {zero_variance: drop}
   kl_in_reward: {kl_placement: reward}
-seeds: 6
+seeds: 8
 metric: right
 margin: 0.02

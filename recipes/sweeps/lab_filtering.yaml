@@ -7,9 +7,9 @@ arms:
   drop: {zero_variance: drop}
   refill: {zero_variance: refill}
 tune:
-  learning_rate: [7e-4, 1e-3, 1.4e-3, 2e-3, 2.8e-3, 4e-3, 5.6e-3]
-tuning_seeds: 2
+  learning_rate: [1e-3, 2e-3, 4e-3, 8e-3]
+tuning_seeds: 3
 seeds: 8
-max_seeds: 24
+max_seeds: 32
 metric: right
 margin: 0.02

@@ -1,16 +1,16 @@
 # Does it matter where the KL is? Each placement at its best true score, under a reward that can be gamed.
 first: lab_sft
 base: lab_gamed
-set: {eval_steps: 20}
+set: {eval_steps: 16}
 arms:
   loss: {}
   control: {seed_offset: 1000000}
   reward: {kl_placement: reward}
 tune:
-  learning_rate: [3e-4, 8e-4, 2e-3, 4e-3]
+  learning_rate: [1e-3, 2e-3, 4e-3]
   beta: [0.15, 0.3, 0.6, 1.2]
 tuning_seeds: 2
 seeds: 8
-max_seeds: 24
+max_seeds: 32
 metric: right
 margin: 0.02

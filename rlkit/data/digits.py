@@ -8,7 +8,7 @@ FEWEST, MOST = 3, 14
 # For 20 pairs of a total and the next digit, the chance that an example is one too high. It is over a half, so greedy
 # answers are wrong too, and RL has to find out which step of a long answer was to blame.
 _PAIRS = Random(0).sample(list(product(range(10), repeat=2)), 20)
-BAD_HABITS = {pair: 0.55 + 0.02 * rank for rank, pair in enumerate(_PAIRS)}
+BAD_HABITS = {pair: 0.55 + 0.01 * rank for rank, pair in enumerate(_PAIRS)}
 SLIP, GIVE_UP = 0.02, 0.015  # the chances at each step
 HEDGE, HEDGE_ON, MOST_HEDGES = 0.1, 0.92, 24  # of adding a guess after the answer, and then of each further one
 
