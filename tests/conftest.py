@@ -1,8 +1,6 @@
 import gc
-import importlib.metadata
 import inspect
 import os
-from functools import cache
 
 # The suite runs one worker per core, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,13 +10,11 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 import pytest
 from hypothesis import settings
 
+import tests.kit.haste  # noqa: F401
 from rlkit.common.fast_imports import importing_libraries
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-# Each time that accelerate unwraps a model, it parses DeepSpeed's long description to learn that it is installed.
-importlib.metadata.metadata = cache(importlib.metadata.metadata)
 
 QUICK_FOLDERS = {"objective", "policy", "config"}
 FLOAT64_CHECKS = {"oracle", "assert_exact", "assert_trains_against"}

@@ -4,11 +4,12 @@ import math
 import os
 import re
 from dataclasses import MISSING
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCardData
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from rlkit.common import yaml_file
 from rlkit.common.python_objects import is_object_name
@@ -54,9 +55,7 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
     recipe = yaml_file.dump(settings).rstrip()
     is_bare = not facts.get("chat_prompts") or (saved | run.old_defaults(survey)).get("use_chat_template") is False
     code = snippet(name, public_settings(saved), not is_bare, public_value(facts.get("prompt_form", {}), False))
-    environment = Environment(loader=PackageLoader("rlkit.jobs", "."), undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["code"] = _code
-    return environment.get_template("card.md.jinja").render(
+    return _template().render(
         header=header.to_yaml(),
         name=name,
         base=base,
@@ -74,6 +73,13 @@ def model_card(run: RunFolder, weights: Path, name: str) -> str:
         fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", recipe + code))]),
         versions=facts.get("versions", {}),
     )
+
+
+@cache  # every checkpoint has a card
+def _template() -> Template:
+    environment = Environment(loader=PackageLoader("rlkit.jobs", "."), undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["code"] = _code
+    return environment.get_template("card.md.jinja")
 
 
 def sides_of(evaluation: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -17,7 +17,7 @@ from rlkit.policy.vision_tower import tower_of
 
 # Layers of these names usually read one input. Where they do not, the result is still right, and only slower.
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-# oneDNN builds a kernel for each new number of rows, in half a millisecond. A weight of fewer numbers never repays that.
+# oneDNN builds a kernel for each new number of rows, in half a millisecond. A smaller weight never repays that.
 PACKED_FROM = 100_000
 Weights = tuple[Tensor, Tensor | None]
 

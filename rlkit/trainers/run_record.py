@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -40,16 +41,21 @@ PACKAGES = "rlkit-trl torch transformers trl accelerate peft datasets deepspeed 
 logger = logging.getLogger("rlkit")
 
 
-def machine_facts(args: GRPOConfig) -> dict[str, Any]:
+@cache
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
+    return versions
+
+
+def machine_facts(args: GRPOConfig) -> dict[str, Any]:
     gpu = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else None
     return {
         "num_processes": args.world_size,
         "zero_stage": zero_stage(args),
-        "versions": versions,
+        "versions": _versions(),
         "hardware": {"device": args.device.type, "gpu": gpu, "cpus": os.cpu_count(), "system": platform.platform()},
     }
 

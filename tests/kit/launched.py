@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import tests.kit.haste  # noqa: F401
 from rlkit.common.fast_imports import importing_libraries
 
 with importing_libraries():

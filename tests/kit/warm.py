@@ -21,7 +21,7 @@ from importlib import import_module
 from pathlib import Path
 
 PRELOADED = """rlkit.compare.fork_server accelerate.commands.launch torch.distributed.run
-    transformers.models.llama.modeling_llama tests.kit.scripted""".split()
+    transformers.models.llama.modeling_llama tests.kit.scripted tests.kit.haste""".split()
 
 
 def python(variables):

@@ -1,0 +1,21 @@
+"""Imported for its effects: they save time in the thousands of tiny runs, and change no result."""
+
+import gc
+import importlib.metadata
+import os
+from functools import cache
+
+from rlkit.store import fingerprints
+
+gc.set_threshold(50_000)
+
+# Each time that accelerate unwraps a model, it parses DeepSpeed's long description to learn that it is installed.
+importlib.metadata.metadata = cache(importlib.metadata.metadata)
+
+# This guards against a power cut, which no test makes. What a killed process has written is kept without it.
+os.fsync = lambda _: None
+
+# A reward in a test module leads to all the other test modules, which nothing edits.
+_find_code = fingerprints._code_files
+_find_once = cache(_find_code)
+fingerprints._code_files = lambda name: (_find_once if name.startswith("tests.") else _find_code)(name)
