@@ -7,7 +7,7 @@ arms:
   control: {seed_offset: 1000000}
   reward: {kl_placement: reward}
 tune:
-  learning_rate: [1e-3, 2e-3, 4e-3]
+  learning_rate: [1e-3, 2e-3, 4e-3, 8e-3]
   beta: [0.15, 0.3, 0.6, 1.2]
 tuning_seeds: 2
 seeds: 8
