@@ -25,7 +25,7 @@ TITLES = {
     "lab_kl": "KL placement",
     "process_rewards": "Process rewards",
 }
-Curves = dict[str, dict[int, np.ndarray]]  # by arm and seed: rows of KL, true score and trained reward, by rising KL
+Curves = dict[str, dict[int, np.ndarray]]  # by arm and seed: for each `beta`, the KL, true score and trained reward
 
 
 def shown(comparison: Comparison, form: str = "{:+.3f}") -> str:
@@ -72,17 +72,18 @@ def along_beta(study: Study) -> Curves:
         for seed, run in arm.runs.items():
             point = [run.score(name) for name in ("kl", "right", "lenient")]
             points.setdefault(arm.name.partition("_")[0], {}).setdefault(seed, []).append(point)
-    return {name: {seed: np.array(sorted(own)) for seed, own in seeds.items()} for name, seeds in points.items()}
+    return {name: {seed: np.array(own) for seed, own in seeds.items()} for name, seeds in points.items()}
 
 
 def print_equal_kl(curves: Curves, margin: float | None) -> None:
     roots = [np.sqrt(curve[:, 0]) for seeds in curves.values() for curve in seeds.values()]
-    places = np.linspace(max(own[0] for own in roots), min(own[-1] for own in roots), 4)[1:3]
+    places = np.linspace(max(map(min, roots)), min(map(max, roots)), 4)[1:3]
     baseline, *others = curves
     design = Design(comparisons=len(others) * len(places), margin=margin)
 
     def read(name: str, place: float, column: int) -> np.ndarray:
-        return np.array([np.interp(place, np.sqrt(own[:, 0]), own[:, column]) for own in curves[name].values()])
+        rising = [own[own[:, 0].argsort()] for own in curves[name].values()]
+        return np.array([np.interp(place, np.sqrt(own[:, 0]), own[:, column]) for own in rising])
 
     for column, title in ((1, "true score"), (2, "trained reward")):
         for place in places:

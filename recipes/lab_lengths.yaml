@@ -8,7 +8,7 @@ max_completion_length: 32
 max_eval_samples: 1000
 
 algorithm: grpo
-beta: 0.04  # GRPO's. Without it, one run in six at the best rate locks in a wrong addition
+beta: 0.04  # GRPO's
 learning_rate: 2e-3  # falls to 0 over the run
 warmup_steps: 5  # Adam's first steps are large, and can wreck a tiny model
 num_generations: 8
