@@ -22,8 +22,9 @@ install: .venv/.installed
 quickstart: install
 	$(BIN)/rlkit train quickstart
 
+# Many tests wait for other processes, so it takes three workers to keep two cores busy.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 test-quick: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m quick

@@ -95,7 +95,7 @@ def test_the_short_sweep_makes_its_model_once_and_every_regime_starts_from_it(tm
     start, design = (yaml.safe_load(Path("mine", name).read_text()) for name in ("lab_sft.yaml", "lab.yaml"))
     design |= {"first": "lab_sft.yaml", "arms": dict(list(design["arms"].items())[:2]), "seeds": 1}
     Path("mine/lab.yaml").write_text(yaml.safe_dump(design, sort_keys=False))
-    small = ["--max_steps=1", "--max_eval_samples=8", "--dataset_train_split=train[-50:]"]
+    small = ["--max_steps=1", "--max_eval_samples=8", "--dataset_train_split=train[-70:]"]
 
     assert rlkit("sweep", "mine/lab.yaml", "--betta=1") == 2 and not Path("outputs").exists()
     short = {"dataset_train_split": "train[:640]", "max_eval_samples": 8, "warmup_steps": 0}

@@ -42,7 +42,8 @@ def test_every_arm_of_a_bundled_sweep_loads_and_differs(name):
 
 
 def test_a_planted_effect_is_found_and_a_killed_sweep_gives_the_same_summary(tmp_path, tiny_llama, capsys):
-    shared = {"max_steps": 24, "save_steps": 5, "num_generations_eval": 32, "per_device_train_batch_size": 32}
+    shared = {"max_steps": 24, "save_steps": 5, "eval_steps": 12, "num_generations_eval": 32}
+    shared |= {"per_device_train_batch_size": 32}
     path = write_sweep(tmp_path, tiny_llama, set=shared, grid={"learning_rate": [0.0, 0.005]}, seeds=[1, 2, 3])
     folder, last = tmp_path / "sweep", tmp_path / "sweep" / "learning_rate=0.005" / "seed-3"
     assert rlkit("sweep", path, "--seeds", "[1,2]", "--jobs", 2) == 0
