@@ -92,9 +92,14 @@ def print_equal_kl(curves: Curves, margin: float | None) -> None:
             print(f"| {title} | {place**2:.3f} | {fmean(read(baseline, place, column)):.3f} | {cells} |")
 
 
+def label_of(summary: dict[str, Any], name: str) -> str:
+    baseline, own = summary["arms"][0], next(row for row in summary["arms"] if row["name"] == name)
+    return f"{name}{'*' * (own['tuned'] != baseline['tuned'])} against {baseline['name']}"
+
+
 def draw_differences(axes: Axes, summaries: dict[str, Any], budget: str | None) -> None:
     rows = [
-        (f"{row['name']} against {summary['arms'][0]['name']}", name, row)
+        (label_of(summary, row["name"]), name, row)
         for name, summary in summaries.items()
         for row in (summary[budget] if budget else summary)["arms"][1:]
     ]
@@ -113,6 +118,9 @@ def draw_differences(axes: Axes, summaries: dict[str, Any], budget: str | None) 
         top = min(height for height, row in zip(heights, rows, strict=True) if row[1] == name) - 1
         axes.text(-0.03, top, title, transform=axes.get_yaxis_transform(), ha="right", va="center", weight="bold")
     axes.set_ylim(heights[-1] + 0.7, -0.7)
+    axes.set_xscale("symlog", linthresh=0.05)
+    axes.set_xlim(-0.16, 0.6)
+    axes.set_xticks(ticks := [-0.1, -0.02, 0, 0.02, 0.1, 0.4], [f"{tick:g}" for tick in ticks], size=8)
     axes.set_xlabel("difference in the true score", size=9)
     axes.set_title("At equal sampled tokens" if budget else "At equal steps", loc="left", size=10)
 
@@ -120,10 +128,10 @@ def draw_differences(axes: Axes, summaries: dict[str, Any], budget: str | None) 
 def draw_curves(axes: Axes, curves: Curves) -> None:
     for (name, seeds), colour in zip(curves.items(), COLOURS, strict=False):
         kl, true, trained = np.mean(list(seeds.values()), axis=0).T
-        axes.plot(kl, true, "o-", markersize=4, color=colour, label=name)
+        axes.plot(kl, true, "o-", markersize=4, color=colour, label=name if name == "control" else f"KL in the {name}")
         axes.plot(kl, trained, "o:", markersize=3, color=colour)
     axes.set_xlabel("held-out KL, per token", size=9)
-    axes.set_title("Along beta: the true score, and\n(dotted) the reward that is gamed", loc="left", size=10)
+    axes.set_title("As beta falls: the true score,\nand (dotted) the gamed score", loc="left", size=10)
     axes.legend(frameon=False, fontsize=9)
 
 
@@ -136,13 +144,17 @@ def main(folder: Path) -> None:
     print(f"\nAt equal KL: {', '.join(curves)}")
     print_equal_kl(curves, betas.margin)
 
-    figure = Figure((11, 4.4), layout="constrained")
+    figure = Figure((11, 4.6), layout="constrained")
     panels = figure.subplots(1, 3)
     draw_differences(panels[0], summaries, None)
     draw_differences(panels[1], summaries, "equal_tokens")
     draw_curves(panels[2], curves)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(
+        "The band is the margin. Differences past 0.05 are on a log scale. * Tuned to another rate than its baseline.",
+        size=9,
+    )
     figure.savefig(FIGURE, dpi=110)
 
 
