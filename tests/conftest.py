@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+import matplotlib
 import pytest
 from hypothesis import settings
 
@@ -39,6 +40,14 @@ def _frozen_heap():
     """Each `train` collects garbage, which takes half a second if it has to look through the libraries' objects."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _bare_axes(request):
+    """Every sweep draws its figures, and their ticks take a second. Only the report's own tests need those."""
+    ticks = ["xtick.bottom", "xtick.labelbottom", "ytick.left", "ytick.labelleft"]
+    with matplotlib.rc_context(dict.fromkeys(ticks, request.path.name.startswith("test_report"))):
+        yield
 
 
 @pytest.fixture(scope="session")
