@@ -2,7 +2,7 @@ import gc
 import inspect
 import os
 
-# The suite runs one worker per core, and tiny models gain nothing from threads.
+# The workers already fill the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
